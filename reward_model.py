@@ -570,6 +570,7 @@ def launch(args: Args) -> Iterator[Args]:
     huggingface_hub.utils.enable_progress_bars()  # downloads only
     if device().type == "cuda":
         torch.cuda.set_device(device())
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change at every pass
     if WORLD > 1:  # the timeout is long because the others wait while the first process prepares the data
         dist.init_process_group("nccl" if device().type == "cuda" else "gloo", timeout=timedelta(hours=2))
     try:

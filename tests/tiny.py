@@ -153,7 +153,7 @@ def as_program(script, argv, environment, prepare):
 
 def start(script, values, processes=1, prepare=None):
     """Run the script as a program, with torchrun's variables. Forking saves each process ten seconds of imports."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")  # CUDA cannot fork
     context.set_forkserver_preload(["tiny", "peft", "transformers.models.gpt2.modeling_gpt2"])
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(processes)}

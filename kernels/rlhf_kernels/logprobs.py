@@ -16,6 +16,7 @@ from .products import product
 
 CHUNK_LOGITS = 2**28  # 1 GiB of fp32: 5,341 tokens at GPT-2's vocabulary, 1,766 at Qwen's
 BLOCK_LOGITS = 2**19  # the torch path works on this many at a time, so that its passes stay in the CPU's cache
+ALIGNMENT = {"cuda": 16}  # at an odd vocabulary such as GPT-2's, cuBLAS is several times slower
 
 
 def token_logprobs(
@@ -49,13 +50,13 @@ def token_logprobs(
 @torch.no_grad()
 def output_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None = None, softcap: float | None = None) -> Tensor:
     """The fp32 logits (N, V) that `token_logprobs` sees, for sampling. A bf16 head would round them to 8 bits."""
-    dtype = operand_dtype(hidden, weight)
-    logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+    h, w = operands(hidden, weight, operand_dtype(hidden, weight))
+    logits = h.new_empty(len(h), len(w), dtype=torch.float32)
     if hidden.is_cpu:  # for a few rows, a CPU's BLAS computes the transpose much faster
-        product(transposed := logits.new_empty(logits.T.shape), weight.to(dtype), hidden.to(dtype).T)
-        logits.copy_(transposed.T).add_(0 if bias is None else bias)
+        product(transposed := logits.new_empty(logits.T.shape), w, h.T)
+        logits = logits.copy_(transposed.T)[:, : len(weight)].add_(0 if bias is None else bias)
     else:
-        fill_logits(logits, hidden.to(dtype), weight.to(dtype), bias)
+        logits = fill_logits(logits, h, w, bias, len(weight))
     return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
 
 
@@ -72,13 +73,13 @@ class TokenLogprobs(torch.autograd.Function):
         kernels: tuple[Any, Any],
     ) -> tuple[Tensor, Tensor]:
         dtype = operand_dtype(hidden, weight)
-        h, w = hidden.to(dtype), weight.to(dtype)
+        h, w = operands(hidden, weight, dtype)
         rows = max(1, min(len(h), CHUNK_LOGITS // len(w)))
         chunks = [slice(max(0, end - rows), end) for end in range(len(h), 0, -rows)]  # a short one comes last
         buffer = h.new_empty(rows, len(w), dtype=torch.float32)
         stats = buffer.new_empty(len(h), 4)  # log-prob, entropy, and two numbers that a kernel keeps for backward
         for chunk in reversed(chunks):
-            logits = fill_logits(buffer, h[chunk], w, bias)
+            logits = fill_logits(buffer, h[chunk], w, bias, len(weight))
             kernels[0](logits, targets[chunk], stats[chunk], temperature, softcap)
         ctx.save_for_backward(hidden, weight, bias, targets, stats)
         ctx.buffer, ctx.settings = buffer, (dtype, rows, chunks, temperature, softcap, kernels[1])
@@ -91,24 +92,28 @@ class TokenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, stats = ctx.saved_tensors
         dtype, rows, chunks, temperature, softcap, differentiate = ctx.settings
-        h, w, grad = hidden.to(dtype), weight.to(dtype), grad.contiguous()
+        (h, w), grad, vocab = operands(hidden, weight, dtype), grad.contiguous(), len(weight)
         kept, ctx.buffer = ctx.buffer, None  # overwritten below, so a second backward has to recompute
         buffer = stats.new_empty(rows, len(w)) if kept is None else kept
+        grad_buffer = buffer if dtype == torch.float32 else torch.empty_like(buffer, dtype=dtype)
+        grad_buffer[:, vocab:].zero_()
         # Gradients add up in fp32. Autograd rounds them once, to the dtype of their input.
         grad_hidden = stats.new_empty(h.shape) if ctx.needs_input_grad[0] else None
         grad_weight = (stats.new_empty if chunks else stats.new_zeros)(w.shape) if ctx.needs_input_grad[1] else None
-        grad_bias = stats.new_zeros(len(w)) if ctx.needs_input_grad[2] else None
+        grad_bias = stats.new_zeros(vocab) if ctx.needs_input_grad[2] else None
         for i, chunk in enumerate(chunks):
-            logits = buffer if i == 0 and kept is not None else fill_logits(buffer, h[chunk], w, bias)
-            differentiate(logits, targets[chunk], stats[chunk], grad[chunk], temperature, softcap)
-            grad_logits = logits.to(dtype)
+            logits = buffer[:, :vocab] if i == 0 and kept is not None else fill_logits(buffer, h[chunk], w, bias, vocab)
+            grad_logits = grad_buffer[: len(logits)]
+            differentiate(
+                logits, targets[chunk], stats[chunk], grad[chunk], temperature, softcap, grad_logits[:, :vocab]
+            )
             if grad_hidden is not None:
                 product(grad_hidden[chunk], grad_logits, w)
             if grad_weight is not None:
                 product(grad_weight, grad_logits.T, h[chunk], add=i > 0)
             if grad_bias is not None:
-                grad_bias += logits.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+                grad_bias += grad_logits[:, :vocab].sum(0, dtype=torch.float32)
+        return grad_hidden, None if grad_weight is None else grad_weight[:vocab], grad_bias, None, None, None, None
 
 
 def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
@@ -119,9 +124,15 @@ def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
 
-def fill_logits(buffer: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    logits = buffer[: len(hidden)]
-    product(logits, hidden, weight.T)
+def operands(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Both in `dtype`, and the vocabulary filled up with zero rows to the device's alignment."""
+    missing, weight = -len(weight) % ALIGNMENT.get(weight.device.type, 1), weight.to(dtype)
+    return hidden.to(dtype), torch.nn.functional.pad(weight, (0, 0, 0, missing)) if missing else weight
+
+
+def fill_logits(buffer: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, vocab: int) -> Tensor:
+    product(buffer[: len(hidden)], hidden, weight.T)
+    logits = buffer[: len(hidden), :vocab]
     return logits if bias is None else logits.add_(bias)
 
 
@@ -149,14 +160,13 @@ def reduce_rows(logits: Tensor, targets: Tensor, stats: Tensor, temperature: flo
 
 
 def differentiate_rows(
-    logits: Tensor, targets: Tensor, stats: Tensor, grad: Tensor, temperature: float, softcap: float | None
+    logits: Tensor, targets: Tensor, stats: Tensor, grad: Tensor, temperature: float, softcap: float | None, out: Tensor
 ) -> None:
-    """Overwrite the logits with their gradient: grad * (onehot - p) / temperature, times the slope of the cap."""
+    """Write the logits' gradient to `out`: grad * (onehot - p) / temperature, times the slope of the cap."""
     scale = grad[:, None] / temperature
     for rows, scratch in blocks(logits):
         block = logits[rows]
         slope = 1 - (block / softcap).tanh_().square_() if softcap else None
         probs = torch.softmax(tempered(block, temperature, softcap, scratch), 1, out=scratch)
         torch.mul(probs, -scale[rows], out=block).scatter_add_(1, targets[rows, None], scale[rows])
-        if slope is not None:
-            block.mul_(slope)
+        out[rows] = block if slope is None else block.mul_(slope)

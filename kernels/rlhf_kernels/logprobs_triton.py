@@ -1,4 +1,7 @@
-"""The row kernels of `token_logprobs` in Triton: one program per token, one pass over its logits."""
+"""The row kernels of `token_logprobs` in Triton: one program per token, one pass over its logits.
+
+Rows are `stride` apart. Loads and stores run on into the padding between them, since only then are they vectorised.
+"""
 
 import torch
 import triton
@@ -20,16 +23,18 @@ def capped(x, softcap, CAPPED: tl.constexpr):
 
 
 @triton.jit
-def reduce_kernel(logits, targets, stats, vocab, temperature, softcap, CAPPED: tl.constexpr, BLOCK: tl.constexpr):
+def reduce_kernel(
+    logits, targets, stats, vocab, stride, temperature, softcap, CAPPED: tl.constexpr, BLOCK: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
-    logits += row * vocab
+    logits += row * stride
     # Online softmax of z: top = max(z), total = sum(exp(z - top)), moment = sum(exp(z - top) * (z - top)).
     top, total, moment = -1e30, 0.0, 0.0
     start = 0
     while start < vocab:  # not range(), which Triton 3.6's interpreter cannot run under a recent NumPy
         columns = start + tl.arange(0, BLOCK)
         start += BLOCK
-        z = capped(tl.load(logits + columns, mask=columns < vocab, other=0.0), softcap, CAPPED) / temperature
+        z = capped(tl.load(logits + columns, mask=columns < stride, other=0.0), softcap, CAPPED) / temperature
         z = tl.where(columns < vocab, tl.maximum(z, -1e30), -1e30)  # finite, so that 0 * z is 0
         new_top = tl.maximum(top, tl.max(z, 0))
         decay, e = tl.exp(top - new_top), tl.exp(z - new_top)
@@ -47,36 +52,45 @@ def reduce_kernel(logits, targets, stats, vocab, temperature, softcap, CAPPED: t
 
 @triton.jit
 def differentiate_kernel(
-    logits, targets, stats, grad, vocab, temperature, softcap, CAPPED: tl.constexpr, BLOCK: tl.constexpr
+    logits, out, targets, stats, grad, stride, temperature, softcap, CAPPED: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
-    logits += row * vocab
+    logits += row * stride
+    out += row * stride
     target, scale = tl.load(targets + row), tl.load(grad + row) / temperature
     top, total = tl.load(stats + 4 * row + 2), tl.load(stats + 4 * row + 3)
     start = 0
-    while start < vocab:
+    while start < stride:
         columns = start + tl.arange(0, BLOCK)
         start += BLOCK
-        x = capped(tl.load(logits + columns, mask=columns < vocab, other=float("-inf")), softcap, CAPPED)
+        x = capped(tl.load(logits + columns, mask=columns < stride, other=float("-inf")), softcap, CAPPED)
         result = scale * (
             tl.where(columns == target, 1.0, 0.0) - tl.exp(tl.minimum(x / temperature - top, 0.0)) / total
         )
         if CAPPED:
             result *= 1 - (x / softcap) * (x / softcap)
-        tl.store(logits + columns, result, mask=columns < vocab)
+        tl.store(out + columns, result, mask=columns < stride)
 
 
 def reduce_rows(logits: Tensor, targets: Tensor, stats: Tensor, temperature: float, softcap: float | None) -> None:
     """Write each row's log-prob, entropy, largest logit and sum of exponentials into stats (N, 4)."""
-    settings = (logits.shape[1], float(temperature), float(softcap or 1), bool(softcap))
+    settings = (logits.shape[1], logits.stride(0), float(temperature), float(softcap or 1), bool(softcap))
     with torch.cuda.device_of(logits):
         reduce_kernel[(len(logits),)](logits, targets, stats, *settings, **LAUNCH)
 
 
 def differentiate_rows(
-    logits: Tensor, targets: Tensor, stats: Tensor, grad: Tensor, temperature: float, softcap: float | None
+    logits: Tensor,
+    targets: Tensor,
+    stats: Tensor,
+    grad: Tensor,
+    temperature: float,
+    softcap: float | None,
+    out: Tensor | None = None,
 ) -> None:
-    """Overwrite the logits with their gradient."""
-    settings = (logits.shape[1], float(temperature), float(softcap or 1), bool(softcap))
+    """Write the logits' gradient over them, or to `out` of any dtype and the same strides."""
+    settings = (logits.stride(0), float(temperature), float(softcap or 1), bool(softcap))
     with torch.cuda.device_of(logits):
-        differentiate_kernel[(len(logits),)](logits, targets, stats, grad, *settings, **LAUNCH)
+        differentiate_kernel[(len(logits),)](
+            logits, logits if out is None else out, targets, stats, grad, *settings, **LAUNCH
+        )

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 TYPES = {"targets": "*i64", "mask": "*i8", "vocab": "i32", "steps": "i32", "CAPPED": "constexpr", "BLOCK": "constexpr"}
+TYPES |= {"stride": "i32", "out": "*bf16"}
 TYPES |= dict.fromkeys(["temperature", "softcap", "gamma", "lam"], "fp32")
 
 

@@ -49,6 +49,15 @@ def test_chunks_and_blocks_change_nothing(rows_per_chunk, backend, device, monke
     assert_matches_float64(hidden, weight, targets, bias, backend, temperature=0.5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_vocabulary_padded_for_alignment_changes_nothing(dtype, backend, device, monkeypatch):
+    monkeypatch.setattr(module, "ALIGNMENT", {device.type: 16})
+    monkeypatch.setattr(module, "CHUNK_LOGITS", 4 * 48)
+    hidden, weight, bias, targets = inputs(9, 5, 37, device, dtype=dtype)
+    assert_matches_float64(hidden, weight, targets, bias, backend, 1e-5 if dtype.itemsize == 4 else 1e-2, softcap=2.0)
+    torch.testing.assert_close(output_logits(hidden, weight, bias), hidden.float() @ weight.float().T + bias)
+
+
 def test_two_logits_worked_on_paper(backend, device):
     weight = torch.tensor([[0.0], [math.log(2)]], device=device)
     one = torch.ones(1, 1, device=device)
