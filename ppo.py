@@ -35,6 +35,7 @@ from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TextIO
+from unittest import mock
 
 import datasets
 import huggingface_hub
@@ -60,7 +61,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers import PreTrainedModel as Model
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from rlhf_kernels import masked_gae, output_logits, speed_up_linear_layers, token_logprobs
+from rlhf_kernels import keep_gradient, kept_gradient, masked_gae, output_logits, speed_up_linear_layers, token_logprobs
 
 __all__ = ["Args", "main"]
 
@@ -183,7 +184,7 @@ class Args:
 
     # Memory and scale
     micro_batch_tokens: int | None = None
-    """Tokens per forward pass: 1024 on a CPU, else 4096. It changes memory and speed, not the result."""
+    """Tokens per forward pass: 512 on a CPU, else 4096. It changes memory and speed, not the result."""
     dtype: Literal["float32", "bfloat16", "bfloat16-pure"] | None = None
     """float32, bfloat16 (autocast over fp32 weights; the default on GPUs that have it) or bfloat16-pure."""
     gradient_checkpointing: bool = False
@@ -1056,20 +1057,29 @@ def micro_batches(sizes: dict[int, int], args: Args, headroom: int = 1) -> list[
 
     Every process must make as many passes as the others, so a share may end with a filler: (rows, real=False).
     """
-    budget = headroom * (args.micro_batch_tokens or (1024 if device().type == "cpu" else 4096))
+    cpu = device().type == "cpu"
+    budget = headroom * (args.micro_batch_tokens or (512 if cpu else 4096))
     batches: list[list[int]] = []
     for row in sorted(sizes, key=lambda row: -sizes[row]):
-        width = sizes[batches[-1][0]] if batches else math.inf
-        wasteful = width - sizes[row] > max(64, budget // 16)  # so much padding costs more than another pass
-        if wasteful or len(batches[-1]) >= min(budget // width, math.ceil(len(sizes) / WORLD)):
+        width = sizes[batches[-1][0]] if batches else 0
+        wasteful = cpu and width - sizes[row] > max(64, budget // 16)  # so much padding costs more than another pass
+        if not batches or wasteful or len(batches[-1]) >= min(budget // width, math.ceil(len(sizes) / WORLD)):
             batches.append([])
         batches[-1].append(row)
     fillers = [(batches[-1][-1:], False)] * (-len(batches) % WORLD)
     return ([(rows, True) for rows in batches] + fillers)[RANK::WORLD]
 
 
-def autocast(args: Args) -> torch.autocast:
-    return torch.autocast(device().type, torch.bfloat16, enabled=args.dtype == "bfloat16")
+@contextmanager
+def forward_pass(args: Args) -> Iterator[None]:
+    """Autocast, and answers to two questions for which transformers would wait on the device at every pass."""
+    answers: dict[str, Any] = {
+        "find_packed_sequence_indices": lambda position_ids: None,  # no row here is packed
+        "fast_all": lambda mask: mask.is_cpu and mask.all(),  # may the mask be left out? "No" is always safe
+    }
+    autocast = torch.autocast(device().type, torch.bfloat16, enabled=args.dtype == "bfloat16")
+    with autocast, mock.patch.multiple("transformers.masking_utils", create=True, **answers):
+        yield
 
 
 @torch.no_grad()
@@ -1079,7 +1089,7 @@ def infer(
     """Run `work` on micro-batches of row numbers. Every process gets its tensors for all rows, in the rows' order."""
     results: list[Tensor] = []
     for rows, real in micro_batches(dict(enumerate(sizes)), args, headroom):
-        with autocast(args):
+        with forward_pass(args):
             parts = work(rows)
         results = results or [part.new_zeros(len(sizes), *part.shape[1:]) for part in parts]
         for result, part in zip(results, parts if real else []):
@@ -1289,6 +1299,8 @@ def make_trainable(model: Model, args: Args) -> Model:
     if args.gradient_checkpointing:  # transformers' own switch needs training mode, which turns dropout on
         for block in blocks(model):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    for layer in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()] if WORLD == 1 else []):
+        keep_gradient(layer)
     return model.eval()
 
 
@@ -1689,7 +1701,7 @@ class Run:
         for i, (rows, real) in enumerate(batches, 1):
             hold_gradients = getattr(self.model, "no_sync", nullcontext)  # DDP exchanges them after the last pass
             with hold_gradients() if i < len(batches) else nullcontext():
-                with autocast(self.args):
+                with forward_pass(self.args):
                     loss, stats = loss_of(self.model, rows)
                 (loss * (real * WORLD / count)).backward()  # DDP and FSDP average over processes
             totals = totals + torch.stack([loss, *stats.values()]).detach() * (real / count)
@@ -1704,7 +1716,8 @@ class Run:
         for group in self.optimizer.param_groups:
             group["lr"] = self.learning_rate()
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        for p in self.weights.values():
+            p.grad = None if (kept := kept_gradient(p)) is None else kept.zero_()
         return dict(zip(["train/loss", *stats, "train/grad_norm"], numbers))
 
     def save_checkpoint(self) -> None:

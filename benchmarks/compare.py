@@ -1,4 +1,4 @@
-"""Run TRL and our scripts in turn on the same models, rows, precision and optimiser steps, on the CPU.
+"""Run TRL and our scripts in turn on the same models, rows, precision and optimiser steps.
 
 python benchmarks/compare.py --pairs tldr_pairs.jsonl
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Literal
 
+import torch
 import transformers
 import tyro
 
@@ -29,6 +30,8 @@ class Args:
     """JSON Lines of TL;DR comparisons with prompt, chosen and rejected. Without it, F is left out."""
     mode: Literal["compare", "tune", "scale"] = "compare"
     """`tune` times the peer's candidate settings. `scale` times our scripts at one and at ten times the batch."""
+    gpu: bool = False
+    """Compare times on a GPU, under bf16 autocast. TRL takes the whole batch in one pass. A is left out."""
 
 
 class Contest:
@@ -77,6 +80,16 @@ def compare(name: str, contest: Contest, rounds: int) -> None:
     print("|", " | ".join(cells), "|")
 
 
+def compare_on_gpu(name: str, contest: Contest, rounds: int) -> None:
+    """Steps are so short here that a turn is ten passes over the rows."""
+    work = replace(contest.work, gpu=True, micro_batch=contest.work.batch_size)
+    with contest.peer(work) as peer, contest.ours(work) as ours:
+        turns = [[side.turn(10 * work.steps) for side in (ours, peer)] for _ in range(1 + rounds)][1:]
+    rates = [[tokens(steps, work) / seconds for seconds, steps in turn] for turn in turns]
+    medians = " / ".join(f"{median(side):,.0f}" for side in zip(*rates))
+    print(f"{name}: {spread([a / b for a, b in rates], '×')}, at {medians} tokens a second")
+
+
 def tune(name: str, contest: Contest) -> None:
     """PPO takes one epoch here, since the settings concern each epoch alike."""
     for size in contest.work.candidates:
@@ -97,22 +110,27 @@ def scale(name: str, contest: Contest, rounds: int) -> None:
 
 
 def main(args: Args) -> None:
-    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}  # the peer gets our huge pages too
+    if args.gpu and (args.mode != "compare" or not torch.cuda.is_available()):
+        sys.exit("error: --gpu needs a GPU, and goes with --mode compare only")
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # the peer gets our huge pages too
+    os.environ |= {} if args.gpu else {"CUDA_VISIBLE_DEVICES": ""}
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    if args.mode == "compare":
+    if args.mode == "compare" and not args.gpu:
         print("| Work | Speed | Seconds, ours / TRL | Tokens | Peak memory | GB | Share of GFLOP/s |")
         print("|---" * 7 + "|")
     for name, work in WORKLOADS.items():
-        if name not in args.only.upper() or (name == "F" and not args.pairs):
+        if name not in args.only.upper() or (name == "F" and not args.pairs) or (name == "A" and args.gpu):
             continue
         with tempfile.TemporaryDirectory() as folder:
             contest = Contest(replace(work, steps=10) if args.mode == "scale" else work, args.pairs, Path(folder))
             if args.mode == "tune":
                 tune(name, contest)
+            elif args.mode == "scale":
+                scale(name, contest, args.rounds)
             else:
-                (scale if args.mode == "scale" else compare)(name, contest, args.rounds)
+                (compare_on_gpu if args.gpu else compare)(name, contest, args.rounds)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,6 @@ def gae_loop(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: f
 
 def peak_bytes(reset: bool) -> int:
     if GPU:
-        torch.cuda.synchronize()
         if reset:
             torch.cuda.reset_peak_memory_stats()
         return torch.cuda.max_memory_allocated()
@@ -67,8 +66,10 @@ def race(title: str, entrants: dict[str, Callable[[], object]], rounds: int) -> 
         for name, work in entrants.items():
             before, began = peak_bytes(reset=True), time.perf_counter()
             work()
-            extra = peak_bytes(reset=False) - before
-            results[name].append((time.perf_counter() - began, extra))
+            if GPU:
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - began
+            results[name].append((seconds, peak_bytes(reset=False) - before))
     for name, (_, *runs) in results.items():
         seconds, extra = (statistics.median(column) for column in zip(*runs))
         print(f"| {title} | {name} | {1000 * seconds:,.2f} | {extra / 1e6:,.0f} |", flush=True)
@@ -98,7 +99,7 @@ def race_gae(rows: int, steps: int, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="*", default=SIZES, help="TOKENS,WIDTH,VOCABULARY ...")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=30 if GPU else 3)
     args = parser.parse_args()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in the scripts, for every entrant
     if GPU:
@@ -109,7 +110,7 @@ def main() -> None:
         tokens, width, vocabulary = map(int, size.split(","))
         race_logprobs(tokens, width, vocabulary, args.rounds)
     for rows, steps in [(32, 16), (512, 53), (64, 1024)]:
-        race_gae(rows, steps, 10 * args.rounds)
+        race_gae(rows, steps, max(30, args.rounds))
 
 
 if __name__ == "__main__":

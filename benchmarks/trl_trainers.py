@@ -46,7 +46,9 @@ def main(job: dict) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     if tokenizer.pad_token is None:  # a token of its own would need a wider embedding; this one is never sampled
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(188)
-    settings = {"output_dir": job["output_dir"], "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in our scripts
+    settings = {"output_dir": job["output_dir"], "use_cpu": not job["gpu"], "bf16": job["gpu"]}
+    settings |= {"gradient_checkpointing": False}
     settings |= {"report_to": "none", "save_strategy": "no", "learning_rate": 3e-6, "optim": "adamw_torch_fused"}
     settings |= {"per_device_train_batch_size": job["micro_batch"]}
     settings |= {"gradient_accumulation_steps": job["batch_size"] // job["micro_batch"]}

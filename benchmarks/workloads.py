@@ -29,6 +29,7 @@ class Workload:
     """The peer's rows per forward pass: the fastest of the candidates, by `--mode tune`."""
     candidates: tuple[int, ...] = (1, 2, 8)
     epochs: int = 4
+    gpu: bool = False
 
 
 WORKLOADS = {
@@ -66,8 +67,8 @@ def make_scorer(work: Workload, folder: Path) -> str:
 
 
 def our_flags(work: Workload, scorer: str) -> dict[str, Any]:
-    flags = {"model_name_or_path": work.model, "batch_size": work.batch_size, "dtype": "float32", "learning_rate": 3e-6}
-    flags |= {"eval_samples": 0, "save_steps": 0}
+    flags = {"model_name_or_path": work.model, "batch_size": work.batch_size, "learning_rate": 3e-6}
+    flags |= {"dtype": "bfloat16" if work.gpu else "float32", "eval_samples": 0, "save_steps": 0}
     if work.script != "ppo":  # the peer clips, and does not normalise its scores
         return (
             flags
