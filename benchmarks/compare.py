@@ -43,9 +43,9 @@ class Contest:
         self.file = folder / "rows.jsonl"
         self.file.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
 
-    def ours(self, work: Workload) -> Trainee:
+    def ours(self, work: Workload, **environment: str) -> Trainee:
         flags = our_flags(work, self.scorer) | {"dataset_name": self.file}
-        return our_script(work.script, flags, Path(tempfile.mkdtemp(dir=self.folder)))
+        return our_script(work.script, flags, Path(tempfile.mkdtemp(dir=self.folder)), **environment)
 
     def peer(self, work: Workload) -> Trainee:
         driver = Path(__file__).with_name("trl_value_head.py" if work.release == "0.11.4" else "trl_trainers.py")
@@ -59,33 +59,35 @@ def tokens(steps: list[dict], work: Workload) -> int:
     return round(sum(x.get("train/tokens") or x["objective/response_length"] * work.batch_size for x in steps))
 
 
+def pace(turn: tuple[float, list[dict]], work: Workload) -> float:
+    """Tokens a second."""
+    return tokens(turn[1], work) / turn[0]
+
+
 def compare(name: str, contest: Contest, rounds: int) -> None:
     work, turns = contest.work, []
     flops = useful_flops(work, contest.rows)
-    with contest.peer(work) as peer, contest.ours(work) as ours:
+    with contest.peer(work) as peer, contest.ours(work) as ours, contest.ours(work, RLHF_ONEDNN="0") as plain:
         for _ in range(1 + rounds):
-            their_seconds, their_steps = peer.turn(work.steps)
-            before, (seconds, steps), after = product_rate(), ours.turn(work.steps), product_rate()
-            optimising = sum(x.get("time/optimise", 0) for x in steps) or seconds
-            rates = flops / optimising / 1e9, (before + after) / 2e9
-            turns.append((seconds, their_seconds, tokens(steps, work), tokens(their_steps, work), *rates))
+            plain_turn, theirs = plain.turn(work.steps), peer.turn(work.steps)
+            before, own, after = product_rate(), ours.turn(work.steps), product_rate()
+            speeds = [pace(turn, work) / pace(theirs, work) for turn in (own, plain_turn)]
+            optimising, rate = sum(x.get("time/optimise", 0) for x in own[1]) or own[0], (before + after) / 2
+            counts = tokens(own[1], work), tokens(theirs[1], work)
+            turns.append((*speeds, own[0], theirs[0], *counts, flops / optimising / rate, rate / 1e9))
         peak, their_peak = ours.gigabytes(), peer.gigabytes()
-    del turns[0]  # it starts the process and warms it up
-    speeds = [
-        (count / seconds) / (their_count / their_seconds) for seconds, their_seconds, count, their_count, *_ in turns
-    ]
-    seconds, their_seconds, count, their_count, useful, rate = map(median, zip(*turns))
-    cells = [name, spread(speeds, "×"), f"{seconds:.1f} / {their_seconds:.1f}", f"{count:.0f} / {their_count:.0f}"]
-    cells += [f"{peak / their_peak:.2f}×", f"{peak:.2f} / {their_peak:.2f}", f"{useful / rate:.0%} of {rate:.0f}"]
-    print("|", " | ".join(cells), "|")
+    speed, plain_speed, *columns = map(list, zip(*turns[1:]))  # the first round starts the processes and warms them up
+    seconds, their_seconds, count, their_count, share, rate = map(median, columns)
+    cells = [name, spread(speed, "×"), spread(plain_speed, "×"), f"{seconds:.1f} / {their_seconds:.1f}"]
+    cells += [f"{count:,.0f} / {their_count:,.0f}", f"{peak / their_peak:.2f}×", f"{peak:.2f} / {their_peak:.2f}"]
+    print("|", " | ".join([*cells, f"{share:.0%} of {rate:.0f}"]), "|")
 
 
 def compare_on_gpu(name: str, contest: Contest, rounds: int) -> None:
     """Steps are so short here that a turn is ten passes over the rows."""
     work = replace(contest.work, gpu=True, micro_batch=contest.work.batch_size)
     with contest.peer(work) as peer, contest.ours(work) as ours:
-        turns = [[side.turn(10 * work.steps) for side in (ours, peer)] for _ in range(1 + rounds)][1:]
-    rates = [[tokens(steps, work) / seconds for seconds, steps in turn] for turn in turns]
+        rates = [[pace(side.turn(10 * work.steps), work) for side in (ours, peer)] for _ in range(1 + rounds)][1:]
     medians = " / ".join(f"{median(side):,.0f}" for side in zip(*rates))
     print(f"{name}: {spread([a / b for a, b in rates], '×')}, at {medians} tokens a second")
 
@@ -118,8 +120,8 @@ def main(args: Args) -> None:
     transformers.logging.disable_progress_bar()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if args.mode == "compare" and not args.gpu:
-        print("| Work | Speed | Seconds, ours / TRL | Tokens | Peak memory | GB | Share of GFLOP/s |")
-        print("|---" * 7 + "|")
+        print("| Work | Speed | Without oneDNN | Seconds, ours / TRL | Tokens | Peak memory | GB | Share of GFLOP/s |")
+        print("|---" * 8 + "|")
     for name, work in WORKLOADS.items():
         if name not in args.only.upper() or (name == "F" and not args.pairs) or (name == "A" and args.gpu):
             continue

@@ -20,9 +20,10 @@ ROOT = Path(__file__).parents[1]
 class Trainee:
     """A process that writes a line to `folder`/metrics.jsonl after each step, and that is paused between its turns."""
 
-    def __init__(self, command: list[Any], folder: Path) -> None:
+    def __init__(self, command: list[Any], folder: Path, **environment: str) -> None:
         self.command, self.metrics, self.log = command, folder / "metrics.jsonl", folder.with_suffix(".log")
         self.process: subprocess.Popen | None = None
+        self.environment = environment | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(ROOT / "kernels")}
         self.done = 0
 
     def __enter__(self) -> Self:
@@ -42,9 +43,8 @@ class Trainee:
         """Let it take some steps. Returns the seconds that they took, and their metrics."""
         began, target = time.perf_counter(), self.done + steps
         if self.process is None:
-            environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(ROOT / "kernels")}
             with self.log.open("w") as log:
-                self.process = subprocess.Popen(self.command, stdout=log, stderr=log, env=environment)
+                self.process = subprocess.Popen(self.command, stdout=log, stderr=log, env=os.environ | self.environment)
         self.process.send_signal(signal.SIGCONT)
         while len(self.lines()) < target:
             if self.process.poll() is not None:
@@ -61,9 +61,9 @@ class Trainee:
         return int(re.findall(kind + r":\s*(\d+)", status)[0]) * 1024 / 1e9
 
 
-def our_script(script: str, flags: dict[str, Any], folder: Path) -> Trainee:
+def our_script(script: str, flags: dict[str, Any], folder: Path, **environment: str) -> Trainee:
     words = [f"--{name}={value}" for name, value in (flags | {"output_dir": folder}).items()]
-    return Trainee([sys.executable, ROOT / f"{script}.py", *words], folder)
+    return Trainee([sys.executable, ROOT / f"{script}.py", *words], folder, **environment)
 
 
 def product_rate() -> float:

@@ -16,7 +16,7 @@ CPU_INFO = Path("/proc/cpuinfo")
 AMD = torch.backends.mkl.is_available() and CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
 ONEDNN = os.environ.get("RLHF_ONEDNN", str(int(AMD))) == "1" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 SMALL = 2**16  # with fewer weights than this, setting oneDNN up costs more than it saves
-TILE = 2048  # oneDNN has no `out=`, so a large result is made in tiles that stay in the cache
+TILE = 1024  # oneDNN has no `out=`, so a large result is made in tiles that stay in the cache
 if ONEDNN:  # two caches keep a plan for each of 1,024 shapes, and with batches of any length they grow by gigabytes
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
