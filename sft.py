@@ -736,6 +736,8 @@ def load_pretrained(
     torch.manual_seed(args.seed)
     with explained(f"cannot load {path}"):
         model, info = auto.from_pretrained(path, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    if auto is not AutoModelForCausalLM:  # a KV cache wastes memory there, and checkpointing would fill it twice
+        model.config.get_text_config().use_cache = False
     if new_pad:
         model.resize_token_embeddings(settings["pad_token_id"] + 1, mean_resizing=False)
         model.config.update(settings)

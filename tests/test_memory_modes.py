@@ -113,7 +113,8 @@ def test_shared_layers_stay_frozen_and_the_reference_stays_put(family, seen):
     torch.testing.assert_close(rollout.ref_logprobs[0, : len(expected)].cpu(), expected, atol=1e-4, rtol=0)
 
 
-def test_checkpointing_saves_memory_and_leaves_dropout_off(script):
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_checkpointing_saves_memory_and_leaves_dropout_off(script, family):
     outs, kept = [], [0, 0]
     for on in (False, True):
 
@@ -122,7 +123,7 @@ def test_checkpointing_saves_memory_and_leaves_dropout_off(script):
             return x
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
-            folder = tiny.model("llama", attention_dropout=0.5 * on)  # the same weights
+            folder = tiny.model(family, attention_dropout=0.5 * on)  # the same weights
             outs.append(tiny.run(script, model_name_or_path=folder, gradient_checkpointing=on))
     torch.testing.assert_close(outs[0].weights, outs[1].weights)
     assert kept[1] < 0.6 * kept[0]

@@ -29,4 +29,5 @@ def test_a_step_waits_neither_for_each_pass_nor_for_each_token(script, family, m
         flags |= {"response_length": 16, "stop_token": "none", "reward_model_path": tiny.model(family, labels=1)}
     tiny.run(script, **flags, **tiny.length(script, 3, 8))
     sampling, optimiser_steps, metrics = 16 // 4, 2, 5
+    sampling += family == "gemma2"  # the cache of its one sliding-window layer copies the window's size
     assert len(waits[1]) == (sampling + optimiser_steps + metrics if script == "ppo" else 1), waits[1]
