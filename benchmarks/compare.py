@@ -31,7 +31,7 @@ class Args:
     mode: Literal["compare", "tune", "scale"] = "compare"
     """`tune` times the peer's candidate settings. `scale` times our scripts at one and at ten times the batch."""
     gpu: bool = False
-    """Compare times on a GPU, under bf16 autocast. Both sides take the whole batch in one pass. A is left out."""
+    """Compare times on a GPU, under bf16 autocast. TRL takes the whole batch in one pass. A is left out."""
 
 
 class Contest:

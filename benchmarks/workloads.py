@@ -69,8 +69,6 @@ def make_scorer(work: Workload, folder: Path) -> str:
 def our_flags(work: Workload, scorer: str) -> dict[str, Any]:
     flags = {"model_name_or_path": work.model, "batch_size": work.batch_size, "learning_rate": 3e-6}
     flags |= {"dtype": "bfloat16" if work.gpu else "float32", "eval_samples": 0, "save_steps": 0}
-    if work.gpu:  # the whole batch in one pass
-        flags["micro_batch_tokens"] = 16384
     if work.script != "ppo":  # the peer clips, and does not normalise its scores
         return (
             flags
