@@ -1013,6 +1013,7 @@ def cli() -> None:
             entry = textwrap.fill(f"  --{name:<27}{text}{shown}", 110, subsequent_indent=" " * 31)
             print(f"\n{title}\n{entry}" if title else entry)
         return
+    torch.set_flush_denormal(True)  # sharp attention gives gradients below 1e-38, on which Intel CPUs are slow
     main(parse(sys.argv[1:]))
 
 

@@ -30,6 +30,8 @@ class Args:
     """JSON Lines of TL;DR comparisons with prompt, chosen and rejected. Without it, F is left out."""
     mode: Literal["compare", "tune", "scale"] = "compare"
     """`tune` times the peer's candidate settings. `scale` times our scripts at one and at ten times the batch."""
+    without_onednn: bool = False
+    """Also time our scripts with RLHF_ONEDNN=0, which matters on AMD processors only."""
     gpu: bool = False
     """Compare times on a GPU, under bf16 autocast. TRL takes the whole batch in one pass. A is left out."""
 
@@ -64,21 +66,24 @@ def pace(turn: tuple[float, list[dict]], work: Workload) -> float:
     return tokens(turn[1], work) / turn[0]
 
 
-def compare(name: str, contest: Contest, rounds: int) -> None:
-    work, turns = contest.work, []
+def compare(name: str, contest: Contest, rounds: int, without_onednn: bool) -> None:
+    work, turns, plain_speeds = contest.work, [], []
     flops = useful_flops(work, contest.rows)
     with contest.peer(work) as peer, contest.ours(work) as ours, contest.ours(work, RLHF_ONEDNN="0") as plain:
         for _ in range(1 + rounds):
-            plain_turn, theirs = plain.turn(work.steps), peer.turn(work.steps)
+            theirs = peer.turn(work.steps)
             before, own, after = product_rate(), ours.turn(work.steps), product_rate()
-            speeds = [pace(turn, work) / pace(theirs, work) for turn in (own, plain_turn)]
+            if without_onednn:
+                plain_speeds.append(pace(plain.turn(work.steps), work) / pace(theirs, work))
             optimising, rate = sum(x.get("time/optimise", 0) for x in own[1]) or own[0], (before + after) / 2
             counts = tokens(own[1], work), tokens(theirs[1], work)
-            turns.append((*speeds, own[0], theirs[0], *counts, flops / optimising / rate, rate / 1e9))
+            ratio = pace(own, work) / pace(theirs, work)
+            turns.append((ratio, own[0], theirs[0], *counts, flops / optimising / rate, rate / 1e9))
         peak, their_peak = ours.gigabytes(), peer.gigabytes()
-    speed, plain_speed, *columns = map(list, zip(*turns[1:]))  # the first round starts the processes and warms them up
+    speed, *columns = map(list, zip(*turns[1:]))  # the first round starts the processes and warms them up
     seconds, their_seconds, count, their_count, share, rate = map(median, columns)
-    cells = [name, spread(speed, "×"), spread(plain_speed, "×"), f"{seconds:.1f} / {their_seconds:.1f}"]
+    plain_speed = spread(plain_speeds[1:], "×") if without_onednn else ""
+    cells = [name, spread(speed, "×"), plain_speed, f"{seconds:.1f} / {their_seconds:.1f}"]
     cells += [f"{count:,.0f} / {their_count:,.0f}", f"{peak / their_peak:.2f}×", f"{peak:.2f} / {their_peak:.2f}"]
     print("|", " | ".join([*cells, f"{share:.0%} of {rate:.0f}"]), "|")
 
@@ -131,8 +136,10 @@ def main(args: Args) -> None:
                 tune(name, contest)
             elif args.mode == "scale":
                 scale(name, contest, args.rounds)
+            elif args.gpu:
+                compare_on_gpu(name, contest, args.rounds)
             else:
-                (compare_on_gpu if args.gpu else compare)(name, contest, args.rounds)
+                compare(name, contest, args.rounds, args.without_onednn)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ def ppo_trainer(job: dict, rows: list[dict], tokenizer: Any, settings: dict, gen
 
 
 def main(job: dict) -> None:
+    torch.set_flush_denormal(True)  # as in our scripts
     rows = [json.loads(line) for line in Path(job["rows"]).read_text(encoding="utf-8").splitlines()]
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     if tokenizer.pad_token is None:  # a token of its own would need a wider embedding; this one is never sampled

@@ -14,6 +14,7 @@ import trl
 
 
 def main(job: dict) -> None:
+    torch.set_flush_denormal(True)  # as in our scripts
     settings = {"batch_size": job["batch_size"], "mini_batch_size": job["micro_batch"], "adap_kl_ctrl": False}
     settings |= {"gradient_accumulation_steps": job["batch_size"] // job["micro_batch"], "learning_rate": 3e-6}
     settings |= {"ppo_epochs": job["epochs"]}
