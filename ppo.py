@@ -318,18 +318,20 @@ def ppo_loss(
     """The loss of some episodes and its statistics, each summed over their tokens."""
     index = tensor(rows)
     mask, old_logprobs, old_values = old.mask[index], old.logprobs[index], old.values[index]
+    advantages, returns = advantages[index], returns[index]
     logprobs, entropy, values = policy(collate(old.prompts, old.responses, rows, args.response_length))
-    policy_loss = clipped_policy_loss(logprobs, old_logprobs, advantages[index], args.cliprange)
-    value_loss = clipped_value_loss(values, old_values, returns[index], args.cliprange_value)
-    log_ratio = logprobs - old_logprobs
+    policy_loss = clipped_policy_loss(logprobs, old_logprobs, advantages, args.cliprange)
+    value_loss = clipped_value_loss(values, old_values, returns, args.cliprange_value)
+    log_ratio = logprobs.detach() - old_logprobs
+    ratio = log_ratio.exp()
     stats = {
         "loss/policy_avg": policy_loss,
         "loss/value_avg": value_loss,
         "policy/approxkl_avg": 0.5 * log_ratio**2,
-        "policy/clipfrac_avg": policy_loss > -log_ratio.exp() * advantages[index],
+        "policy/clipfrac_avg": policy_loss > -ratio * advantages,
         "policy/entropy_avg": entropy,
         "policy/logprob_gap": log_ratio.abs(),
-        "val/ratio": log_ratio.exp(),
+        "val/ratio": ratio,
     }
     loss = ((policy_loss + args.vf_coef * value_loss) * mask).sum()
     return loss, {name: (x * mask).sum() for name, x in stats.items()}
@@ -1701,8 +1703,8 @@ class Run:
     def descend(self, loss_of: Callable, sizes: dict[int, int], count: int) -> dict[str, float]:
         """One optimiser step. `loss_of(model, rows)` gives sums, a loss and statistics, to divide by `count`."""
         batches, totals = micro_batches(sizes, self.args), tensor(0.0)
+        hold_gradients = getattr(self.model, "no_sync", nullcontext)  # DDP exchanges them after the last pass
         for i, (rows, real) in enumerate(batches, 1):
-            hold_gradients = getattr(self.model, "no_sync", nullcontext)  # DDP exchanges them after the last pass
             with hold_gradients() if i < len(batches) else nullcontext():
                 with forward_pass(self.args):
                     loss, stats = loss_of(self.model, rows)

@@ -1202,8 +1202,8 @@ class Run:
     def descend(self, loss_of: Callable, sizes: dict[int, int], count: int) -> dict[str, float]:
         """One optimiser step. `loss_of(model, rows)` gives sums, a loss and statistics, to divide by `count`."""
         batches, totals = micro_batches(sizes, self.args), tensor(0.0)
+        hold_gradients = getattr(self.model, "no_sync", nullcontext)  # DDP exchanges them after the last pass
         for i, (rows, real) in enumerate(batches, 1):
-            hold_gradients = getattr(self.model, "no_sync", nullcontext)  # DDP exchanges them after the last pass
             with hold_gradients() if i < len(batches) else nullcontext():
                 with forward_pass(self.args):
                     loss, stats = loss_of(self.model, rows)
