@@ -42,7 +42,7 @@ def test_a_script_carries_only_what_it_uses(script):
 
 
 def test_benchmarks_import_only_args_and_main():
-    for path in tiny.ROOT.glob("benchmarks/*.py"):
+    for path in tiny.ROOT.glob("benchmarks/[a-z]*/*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             names = {alias.name for alias in getattr(node, "names", []) if isinstance(alias, ast.alias)}
             assert not (isinstance(node, ast.Import) and names & {*tiny.SCRIPTS}), path

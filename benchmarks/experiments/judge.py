@@ -3,7 +3,7 @@
 Samples one continuation per prompt at temperature 1, and prints the share that a classifier puts in a class, beside
 the figures that would show a collapse.
 
-    python benchmarks/judge.py --model runs/demo --prompts openings.jsonl
+    python benchmarks/experiments/judge.py --model runs/demo --prompts openings.jsonl
 """
 
 import json

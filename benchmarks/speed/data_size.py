@@ -1,6 +1,6 @@
 """How start-up time and heap grow with the number of rows, and how soon an absurd row is refused. Linux only.
 
-python benchmarks/data_size.py
+python benchmarks/speed/data_size.py
 """
 
 import json

@@ -3,7 +3,7 @@
 The optimum at a given beta is pi_ref * exp(score / beta), normalised for each prompt. Reweighting n samples of the
 reference estimates it, but can never show a KL above log(n): the estimate holds at small KL only.
 
-    python benchmarks/frontier.py --prompts prompts.jsonl --output_dir runs/best-possible
+    python benchmarks/experiments/frontier.py --prompts prompts.jsonl --output_dir runs/best-possible
 """
 
 import json

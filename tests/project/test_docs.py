@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
-FOLDERS = ["", "kernels/rlhf_kernels/**", "tests", "tests/kernels", "benchmarks", "recipes/*"]
+FOLDERS = ["", "kernels/rlhf_kernels/**", "tests/**", "benchmarks", "benchmarks/[a-z]*", "recipes/*"]
 FILES = [path for folder in FOLDERS for kind in ("py", "diff") for path in tiny.ROOT.glob(f"./{folder}/*.{kind}")]
 CODE = "\n".join(path.read_text(encoding="utf-8") for path in FILES if path.name != "test_docs.py")
 TORCHRUN = {"nproc-per-node", "shutdown-timeout"}
@@ -32,10 +32,10 @@ def flags_in(text):
 
 def invented_flags(text):
     """In a benchmark's command, only its own flags count. Beside it, they count only if the text names it."""
-    commands = re.findall(r"^python (benchmarks/\w+\.py)(.*)", text.replace("\\\n", " "), re.MULTILINE)
+    commands = re.findall(r"^python (benchmarks/[\w/]+\.py)(.*)", text.replace("\\\n", " "), re.MULTILINE)
     invented = {flag for name, flags in commands for flag in flags_in(flags) - benchmark_flags(name)}
     known = {field.name for module in tiny.SCRIPTS.values() for field in fields(module.Args)} | TORCHRUN | {"help"}
-    known |= {flag for name in re.findall(r"benchmarks/\w+\.py", text) for flag in benchmark_flags(name)}
+    known |= {flag for name in re.findall(r"benchmarks/[\w/]+\.py", text) for flag in benchmark_flags(name)}
     for name in re.findall(r"recipes/variants/\w+\.diff", text):
         known |= set(re.findall(r"^\+    (\w+): .* = ", (tiny.ROOT / name).read_text(encoding="utf-8"), re.MULTILINE))
     return invented | flags_in(text) - known

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 class Turn(NamedTuple):

@@ -1,6 +1,6 @@
 """How much of a reward model's accuracy is length, from the scores that `reward_model.py --max_steps 0` wrote.
 
-python benchmarks/length_bias.py runs/tldr-scores
+python benchmarks/experiments/length_bias.py runs/tldr-scores
 """
 
 import json

@@ -4,7 +4,7 @@ A sentiment classifier stands in for people: it is the gold reward, and labels p
 reward models learn from those pairs, PPO runs against each, and its snapshots are scored by proxy and by gold.
 A stage that has finished is not run again, so the same command goes on after an interruption.
 
-    python benchmarks/overoptimisation.py --sentences sst2/train.csv --output_dir runs/overoptimisation
+    python benchmarks/experiments/overoptimisation.py --sentences sst2/train.csv --output_dir runs/overoptimisation
 """
 
 import json

@@ -1,6 +1,6 @@
 """Repeat a run of `ppo.py --demo` with trl 0.11.4, on the same prompts and settings, to plot the two together.
 
-python benchmarks/sentiment.py --like runs/ours-0 --output_dir runs/trl-0
+python benchmarks/speed/sentiment.py --like runs/ours-0 --output_dir runs/trl-0
 """
 
 import json

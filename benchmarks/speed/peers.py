@@ -15,7 +15,7 @@ PACKAGES = {
 
 
 def peer_python(release: str) -> Path:
-    folder = Path(__file__).parent / ".peers" / f"trl-{release}"
+    folder = Path(__file__).parents[1] / ".peers" / f"trl-{release}"
     python = folder / "bin" / "python"
     if not (folder / "ready").exists():
         print(f"installing trl {release} in {folder}", file=sys.stderr)

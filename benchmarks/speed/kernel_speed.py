@@ -1,6 +1,6 @@
 """Time and extra memory of the kernels against plain torch, on a GPU if there is one. It needs only torch and triton.
 
-python benchmarks/kernel_speed.py
+python benchmarks/speed/kernel_speed.py
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "kernels"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "kernels"))
 from rlhf_kernels import masked_gae, token_logprobs
 
 GPU = torch.cuda.is_available()

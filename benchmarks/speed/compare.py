@@ -1,6 +1,6 @@
 """Run TRL and our scripts in turn on the same models, rows, precision and optimiser steps.
 
-python benchmarks/compare.py --pairs tldr_pairs.jsonl
+python benchmarks/speed/compare.py --pairs tldr_pairs.jsonl
 """
 
 import json
