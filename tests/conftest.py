@@ -1,5 +1,6 @@
 """Settings for every test. It imports only torch, triton and pytest, so that tests/kernels runs on a bare GPU box."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -23,6 +24,14 @@ if not GPU:  # Triton chooses its interpreter when a kernel is defined; rlhf_ker
             import rlhf_kernels.logprobs_triton  # noqa: F401
         except ModuleNotFoundError as error:
             assert error.name == "triton"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage would walk through all that torch and transformers have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton would report frozen objects as leaked
 
 
 @pytest.fixture(autouse=True)

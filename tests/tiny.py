@@ -12,9 +12,12 @@ import socket
 import sys
 import tempfile
 from functools import cache
+from itertools import groupby, takewhile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import pytest
 import safetensors.torch
 import tokenizers
 import torch
@@ -109,6 +112,12 @@ def load(folder, classifier=False, **options):
     return auto.from_pretrained(folder, **options).eval()
 
 
+def response_logprobs(lm, prompt, response, temperature):
+    """From plain transformers, for one episode alone."""
+    logits = lm(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(1)[range(len(response)), response]
+
+
 def write_rows(rows, path=None):
     path = path or new_folder() / "rows.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -162,10 +171,56 @@ def printed(script, rows=None, **changes):
     return out.getvalue()
 
 
+def start_up(script, rows=None, **changes):
+    """Takes one step. Gives the `rows` that it trains on, and the `text` and `numbers` printed before training."""
+    module, found = SCRIPTS[script], SimpleNamespace()
+
+    def watched_train(*args, train=module.train):
+        (found.rows,) = (x.train for x in args if isinstance(x, module.Data))
+        found.text = out.getvalue()
+        train(*args)
+
+    with mock.patch.object(module, "train", watched_train), contextlib.redirect_stdout(io.StringIO()) as out:
+        run(script, rows, **length(script, 1) | {"save_steps": 0} | changes)
+    found.numbers = numbers(found.text)
+    return found
+
+
+def numbers(text):
+    """The whole numbers that stand alone in a text, and so are no part of a path, a time or a decimal."""
+    return {int(x) for x in re.findall(r"(?<![^\s(\[])\d+(?=[.,;:)\]]*(?:\s|$))", text)}
+
+
+@cache
+def saved_tokenizer(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
 def first_row(script, rows=None, **changes):
-    """The first row as the script shows it, with ⟦brackets⟧ around what is trained."""
-    shown = re.search("^First [^:]*: (.*)", printed(script, rows, **changes), re.MULTILINE)[1]
-    return shown.replace("\\n", "\n").removesuffix("⟦the response is trained⟧")
+    """The first row's tokens as text, with ⟦brackets⟧ around what is trained, or around where a pair's texts differ."""
+    row = start_up(script, rows, **changes).rows[0]
+    decode = saved_tokenizer(changes.get("tokenizer_name") or changes.get("model_name_or_path") or model()).decode
+    if script == "ppo":
+        return decode(row["ids"])
+    if script == "reward_model":
+        common = [a for a, _ in takewhile(lambda x: x[0] == x[1], zip(*(ids[:-1] for ids in row["ids"])))]
+        return decode(common) + " over ".join(f"⟦{decode(ids[len(common) :])}⟧" for ids in row["ids"])
+    text = ""
+    for is_trained, stretch in groupby(zip(row["ids"], row["trained"]), key=lambda pair: pair[1]):
+        words = decode([token for token, _ in stretch])
+        text += f"⟦{words}⟧" if is_trained else words
+    return text
+
+
+@contextlib.contextmanager
+def refused(*names):
+    """The script exits with one line that has each of these flags, files, columns and numbers, in any words."""
+    with pytest.raises(SystemExit) as refusal:
+        yield refusal
+    message = refusal.value.code
+    assert isinstance(message, str) and message and "\n" not in message, message  # a text gives the exit status 1
+    for name in names:
+        assert name in numbers(message) if isinstance(name, int) else str(name) in message, (name, message)
 
 
 def argv(values):
@@ -180,7 +235,7 @@ def argv(values):
 
 @contextlib.contextmanager
 def watching(modules, monkeypatch):
-    """The one place where tests look inside a script: at the arguments of `train` and the result of `roll_out`."""
+    """Looks inside a script: at the arguments of `train` and the result of `roll_out`."""
     seen = SimpleNamespace(data=[], runs=[], rollouts=[], weights=[], grads=[])
 
     def watch(module):
@@ -231,7 +286,7 @@ def as_program(script, words, environment, prepare):
 def start(script, values, processes=1, prepare=None):
     """Run the script as a program, with torchrun's variables. Forking saves each process ten seconds of imports."""
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")  # CUDA cannot fork
-    context.set_forkserver_preload(["tiny", "peft", "transformers.models.gpt2.modeling_gpt2"])
+    context.set_forkserver_preload(["preloaded"])
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(processes)}
     words = argv(values)

@@ -165,7 +165,7 @@ def test_offsets_past_two_to_the_31(triton_on, device, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"temperature": 0}, "positive"), ({"backend": "cuda"}, "backend"), ({"targets": torch.zeros(3)}, r"\(N,\)")],
+    [({"temperature": 0}, "temperature"), ({"backend": "cuda"}, "backend"), ({"targets": torch.zeros(3)}, r"\(3,\)")],
 )
 def test_bad_arguments_are_named(change, message):
     arguments = {"hidden": torch.ones(2, 4), "weight": torch.ones(5, 4), "targets": torch.zeros(2).long()}

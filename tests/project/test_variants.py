@@ -7,9 +7,9 @@ import subprocess
 import pytest
 import torch
 import transformers
+from test_ppo_math import assert_reaches_the_exact_optimum, response_logprobs
 
 import tiny
-from test_ppo_math import assert_reaches_the_exact_optimum, response_logprobs
 
 WORDS = tiny.model(kind="words")
 

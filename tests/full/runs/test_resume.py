@@ -63,21 +63,21 @@ def test_a_constant_rate_run_can_be_made_longer(script, mode):
 def test_a_resume_that_would_change_the_experiment_is_refused(script):
     flags = tiny.flags(script, **tiny.length(script, 2))
     first = tiny.run(script, **flags)
-    with pytest.raises(SystemExit, match=r"--learning_rate \(was 0.001\), --seed \(was 0\)"):
+    with tiny.refused("--learning_rate", "0.001", "--seed", 0):
         tiny.run(script, **flags | {"seed": 1, "learning_rate": 0.1}, resume=True)
-    with pytest.raises(SystemExit, match=r"--(max_steps|total_episodes) \(was"):
+    with tiny.refused("--total_episodes" if script == "ppo" else "--max_steps"):
         tiny.run(script, **flags | tiny.length(script, 3), resume=True)
     assert_same_run(tiny.run(script, **flags, micro_batch_tokens=7, resume=True), first)
     tiny.write_rows(tiny.ROWS[script][1:], Path(flags["dataset_name"]))
-    with pytest.raises(SystemExit, match="not those it trained on"):
+    with tiny.refused("--dataset_name"):
         tiny.run(script, **flags, resume=True)
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
-    [("disk", "--resume.*No space left"), ("nan", "not finite"), ("memory", "--micro_batch_tokens")],
+    ("fault", "named"),
+    [("disk", ["--resume", "No space left"]), ("nan", ["--learning_rate"]), ("memory", ["--micro_batch_tokens"])],
 )
-def test_a_fault_leaves_the_last_checkpoint_whole(script, fault, message, monkeypatch, seen):
+def test_a_fault_leaves_the_last_checkpoint_whole(script, fault, named, monkeypatch, seen):
     flags = tiny.flags(script, save_steps=1, **tiny.length(script, 4))
     module, save, backward = tiny.SCRIPTS[script], safetensors.torch.save_file, torch.Tensor.backward
 
@@ -92,7 +92,7 @@ def test_a_fault_leaves_the_last_checkpoint_whole(script, fault, message, monkey
             raise torch.OutOfMemoryError
         backward(loss * (torch.nan if seen.runs[-1].step == 3 and fault == "nan" else 1))
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=message):
+    with monkeypatch.context() as patch, tiny.refused(*named):
         patch.setattr(safetensors.torch, "save_file", save_to_full_disk)
         patch.setattr(torch.Tensor, "backward", faulty_backward)
         module.main(module.Args(**flags))
@@ -116,6 +116,6 @@ def test_a_checkpoint_cannot_run_code(script, tmp_path):
 
     flags = tiny.flags(script)
     torch.save(Trap(), tiny.run(script, **flags).folder / "checkpoint.safetensors")
-    with pytest.raises(SystemExit, match="cannot resume"):
+    with tiny.refused("checkpoint.safetensors"):
         tiny.run(script, **flags, resume=True)
     assert not (tmp_path / "sprung").exists()

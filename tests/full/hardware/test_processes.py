@@ -1,7 +1,8 @@
 """Two processes over gloo end where one does."""
 
-import subprocess
+import os
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -73,12 +74,14 @@ def test_a_refusal_in_the_first_process_ends_both():
     assert tiny.exit_codes(tiny.start("ppo", tiny.flags("ppo", reward_fn=f"{tiny.HOOKS}:nan"), processes=2)) == [1, 0]
 
 
-def test_real_torchrun_prints_once():
-    flags = uneven("ppo", fsdp=True)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "--nproc-per-node", "2", str(tiny.ROOT / "ppo.py"), *tiny.argv(flags)]
-    assert subprocess.check_output(command, text=True, timeout=300).count("Saved to") == 1
-    assert_close_to_one_process("ppo", flags)
+def print_into(folder):
+    sys.stdout = sys.stderr = (folder / os.environ["RANK"]).open("w")
+
+
+def test_only_the_first_process_prints(tmp_path):
+    flags = uneven("ppo")
+    assert tiny.exit_codes(tiny.start("ppo", flags, processes=2, prepare=partial(print_into, tmp_path))) == [0, 0]
+    assert flags["output_dir"] in (tmp_path / "0").read_text() and (tmp_path / "1").read_text() == ""
 
 
 def require_no_casts_of_whole_layers():

@@ -59,35 +59,38 @@ def test_function_gets_the_other_columns(seen):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flag", "value", "named"),
     [
-        ({"reward_model_path": tiny.model("bert", "encoder", 2)}, "--reward_label.*LABEL_0.*LABEL_1"),
-        ({"reward_model_path": tiny.model()}, "is a language model, not a reward model"),
-        ({"value_model_path": tiny.model("gpt2", "words", 1)}, "vocabulary is not the policy's"),
-        ({"value_model_path": tiny.model("gpt2", "encoder", 1)}, "vocabulary is not the policy's"),
-        ({"reward_fn": f"{tiny.HOOKS}:nan"}, "hooks.py:nan must return a list of 4 finite numbers"),
-        ({"reward_fn": f"{tiny.HOOKS}:too_few"}, "hooks.py:too_few must return a list of 4 finite numbers"),
-        ({"reward_fn": f"{tiny.HOOKS}:by_number"}, "hooks.py:by_number must return a list"),
-        ({"response_length": 128}, "exceed the context of 128"),
-        ({"stop_token": "two words"}, "one token"),
-        ({"model_name_or_path": tiny.model("bert", "encoder")}, "decoder-only models only"),
+        pytest.param("reward_model_path", tiny.model(), [], id="a language model as the reward model"),
+        pytest.param("value_model_path", tiny.model("gpt2", "words", 1), [], id="a critic with fewer tokens"),
+        pytest.param("value_model_path", tiny.model("gpt2", "encoder", 1), [], id="a critic with other tokens"),
+        pytest.param("ref_model_path", tiny.model(kind="words"), [], id="a reference with fewer tokens"),
+        pytest.param("model_name_or_path", tiny.model("bert", "encoder"), ["bert"], id="an encoder as the policy"),
+        pytest.param("reward_fn", f"{tiny.HOOKS}:nan", [4], id="NaN scores"),
+        pytest.param("reward_fn", f"{tiny.HOOKS}:too_few", [4], id="too few scores"),
+        pytest.param("reward_fn", f"{tiny.HOOKS}:by_number", [4], id="scores in a dict"),
     ],
 )
-def test_what_cannot_work_is_refused(flags, message):
-    with pytest.raises(SystemExit, match=message):
-        tiny.run("ppo", **flags)
+def test_what_cannot_work_is_refused(flag, value, named):
+    with tiny.refused(value, *named):
+        tiny.run("ppo", **{flag: value})
+
+
+def test_a_reward_model_with_several_classes_needs_one_chosen():
+    with tiny.refused("--reward_label", "LABEL_0", "LABEL_1"):
+        tiny.run("ppo", reward_model_path=tiny.model("bert", "encoder", 2))
 
 
 def test_encoder_decoder_policy_is_refused(tmp_path):
     transformers.T5Config().save_pretrained(tmp_path)
-    with pytest.raises(SystemExit, match="decoder-only models only"):
+    with tiny.refused(tmp_path, "t5"):
         tiny.run("ppo", model_name_or_path=str(tmp_path))
 
 
 def test_a_headless_reward_model_is_never_given_a_random_head(tmp_path):
     tiny.load(tiny.model(labels=1), classifier=True).base_model.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    with pytest.raises(SystemExit, match=r"no trained score\.weight"):
+    with tiny.refused(tmp_path, "score.weight"):
         tiny.run("ppo", reward_model_path=str(tmp_path))
 
 
@@ -103,6 +106,15 @@ def test_a_pair_classifier_reads_prompt_and_response_as_a_pair(seen, tmp_path):
     inputs = [words(x, y, return_tensors="pt") for x, y in pairs]
     assert all(row["token_type_ids"].any() for row in inputs)
     assert scores == pytest.approx([tiny.load(judge, classifier=True)(**row).logits.item() for row in inputs], abs=1e-5)
+
+
+def test_a_pair_too_long_for_the_classifier_keeps_the_end_of_its_prompt(seen):
+    judge, words = tiny.model("bert", "encoder", 1, max_position_embeddings=16), tiny.tokenizer("encoder")
+    flags = {"reward_model_path": judge, "reward_input": "pair", "response_length": 2, "stop_token": "none"}
+    pairs, scores = play(seen, [{"prompt": "a a a a a a b c d e"}], **flags)
+    room = 16 - words.num_special_tokens_to_add(pair=True)
+    expected = [logit(judge, words.encode(x[len(y) - room :], y), 0) for x, y in pairs]
+    assert scores == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_chat_reward_model_from_elsewhere_reads_all_that_its_template_writes():

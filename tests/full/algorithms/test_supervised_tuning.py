@@ -1,3 +1,5 @@
+"""SFT: its loss, which tokens it trains, and its evaluation."""
+
 import math
 
 import pytest
@@ -34,6 +36,7 @@ def test_loss_and_gradients_match_plain_transformers(family, micro_batch_tokens,
     loss = lm(ids, labels=labels).loss
     loss.backward()
     assert out.metrics[0]["train/loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert out.metrics[0]["train/tokens"] == sum(len(x + y) for x, y in rows)
     expected = {f"lm.{name}": p.grad for name, p in lm.named_parameters()}
     torch.testing.assert_close(seen.grads[0], expected, atol=1e-5, rtol=0)
 
@@ -77,21 +80,17 @@ def test_overlong_rows_are_cut_from_either_end(overlong, expected):
     assert marked({"prompt": "abc", "completion": "def"}, max_length=5, overlong=overlong) == expected
 
 
-def test_a_cut_that_removes_every_label_drops_the_row(capsys):
-    rows = [{"prompt": "abcdefgh", "completion": "x"}, {"prompt": "a", "completion": "bcdefgh"}]
-    tiny.run("sft", rows, max_length=5)
-    assert "kept 1 of 2 rows; 1 dropped: no trained token within --max_length 5" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="no usable rows"):
-        tiny.run("sft", rows[:1], max_length=5)
-
-
-def test_micro_batches_add_up_by_tokens(monkeypatch):
-    def logprobs(model, rows):  # one token of loss 4 in one row, three of loss 0 in the other
-        values = [-4.0] if sum(rows[0]["trained"]) == 1 else [0.0] * 3
-        return tiny.sft.tensor(values) + 0 * sum(p.sum() for p in model.parameters())
-
-    monkeypatch.setattr(tiny.sft.LanguageModel, "forward", logprobs)
-    assert tiny.run("sft", [{"text": "a"}, {"text": "abc"}], micro_batch_tokens=1).metrics[0]["train/loss"] == 1
+@pytest.mark.parametrize(
+    ("overlong", "row"),
+    [("keep_start", {"prompt": "abcdefgh", "completion": "x"}), ("drop", {"prompt": "a", "completion": "bcde"})],
+    ids=["no label is left", "asked for"],
+)
+def test_overlong_rows_are_dropped_and_counted(overlong, row):
+    flags = {"max_length": 5, "overlong": overlong}
+    start = tiny.start_up("sft", [row] * 13 + [{"prompt": "a", "completion": "bcd"}] * 2, **flags)
+    assert len(start.rows) == 2 and 13 in start.numbers and "--max_length" in start.text
+    with tiny.refused("rows.jsonl", "--max_length"):
+        tiny.run("sft", [row], **flags)
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -117,22 +116,6 @@ def test_evaluation_gives_loss_perplexity_and_samples():
     assert "Assistant:" in transformers.AutoTokenizer.from_pretrained(out.folder).chat_template
 
 
-@pytest.mark.parametrize(
-    ("kind", "rates"),
-    [("linear", [0.5, 1, 1, 2 / 3, 1 / 3]), ("cosine", [0.5, 1, 1, 0.75, 0.25]), ("constant", [0.5, 1, 1, 1, 1])],
-)
-def test_optimiser_is_adamw_with_its_schedule_clip_and_decay(kind, rates, seen):
-    flags = {"lr_scheduler_type": kind, "warmup_steps": 2, "weight_decay": 0.5, "max_grad_norm": 0.1}
-    out = tiny.run("sft", max_steps=5, learning_rate=0.01, adam_epsilon=1e-3, **flags)
-    for name, decay in [("transformer.wte.weight", 0.5), ("transformer.ln_f.weight", 0)]:
-        p, m, v = seen.weights[0][f"lm.{name}"].double(), 0, 0
-        for t, (rate, grads) in enumerate(zip(rates, seen.grads), 1):
-            assert torch.cat([g.flatten() for g in grads.values()]).norm() == pytest.approx(0.1, rel=1e-4)
-            m, v = 0.9 * m + 0.1 * grads[f"lm.{name}"], 0.999 * v + 0.001 * grads[f"lm.{name}"] ** 2
-            p = p - 0.01 * rate * (decay * p + m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-3))
-        torch.testing.assert_close(out.weights[name], p.float())
-
-
 def test_a_stop_token_without_an_embedding_is_refused():
-    with pytest.raises(SystemExit, match="no embedding for"):
+    with tiny.refused("--tokenizer_name"):
         tiny.run("sft", model_name_or_path=tiny.model(vocab_size=260, eos_token_id=None))

@@ -52,15 +52,25 @@ def test_both_trackers_hold_every_step_of_a_resumed_run(script, monkeypatch, tmp
 
 @pytest.fixture
 def hub(monkeypatch):
-    uploads = {}
+    """For each repository, whether it was made private and which files it got."""
+    repositories = {}
+
+    def create_repo(repo_id, private=False, exist_ok=False):
+        assert exist_ok or repo_id not in repositories
+        return repositories.setdefault(repo_id, SimpleNamespace(repo_id=repo_id, private=private))
 
     def upload_folder(repo_id, folder_path, allow_patterns):
         names = [str(path.relative_to(folder_path)) for path in folder_path.rglob("*") if path.is_file()]
-        uploads[repo_id] = set(filter_repo_objects(names, allow_patterns=allow_patterns))
+        repositories[repo_id].files = set(filter_repo_objects(names, allow_patterns=allow_patterns))
 
-    monkeypatch.setattr(huggingface_hub, "create_repo", lambda name, private, exist_ok: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr(huggingface_hub, "create_repo", create_repo)
     monkeypatch.setattr(huggingface_hub, "upload_folder", upload_folder)
-    return uploads
+    return repositories
+
+
+def test_a_new_repository_is_private_and_named_after_the_output_folder(script, hub, tmp_path):
+    tiny.run(script, push_to_hub=True, output_dir=str(tmp_path / "my-model"))
+    assert {name: repository.private for name, repository in hub.items()} == {"my-model": True}
 
 
 def test_sanity_check_is_short_and_goes_nowhere(script, hub):
@@ -70,13 +80,13 @@ def test_sanity_check_is_short_and_goes_nowhere(script, hub):
 
 def test_missing_credentials_and_extras_show_at_start_up(script, monkeypatch, seen):
     monkeypatch.delenv("HF_TOKEN", raising=False)
-    with pytest.raises(SystemExit, match="hf auth login"):
+    with tiny.refused("--push_to_hub"):
         tiny.run(script, push_to_hub=True)
     monkeypatch.setattr(wandb, "init", Mock(side_effect=wandb.errors.UsageError("no API key")))
-    with pytest.raises(SystemExit, match="wandb login"):
+    with tiny.refused("--report_to", "no API key"):
         tiny.run(script, report_to=("wandb",))
     monkeypatch.setattr(tiny.SCRIPTS[script], "find_spec", lambda name: None)
-    with pytest.raises(SystemExit, match="pip install peft"):
+    with tiny.refused("peft"):
         tiny.run(script, use_peft=True)
     assert not seen.runs
 
@@ -86,7 +96,7 @@ def test_push_uploads_the_model_and_a_card_but_no_other_file_and_no_local_path(s
     (tiny.run(script, **flags).folder / "tokenizer notes.txt").write_text("mine")
     out = tiny.run(script, **flags, push_to_hub=True, resume=True)
     expected = {"model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
-    assert hub["me/tiny"] - {"generation_config.json"} == expected | {"README.md", "metrics.jsonl"}
-    assert not any(str(out.folder.parents[1]).encode() in (out.folder / name).read_bytes() for name in hub["me/tiny"])
+    assert hub["me/tiny"].files - {"generation_config.json"} == expected | {"README.md", "metrics.jsonl"}
+    assert not any(str(out.folder.parents[1]).encode() in (out.folder / name).read_bytes() for name in hub["me/tiny"].files)
     card = huggingface_hub.ModelCard.load(out.folder / "README.md")
     assert card.data.library_name == "transformers" and f"{script}.py" in card.text and "learning_rate" in card.text

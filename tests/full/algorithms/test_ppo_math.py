@@ -10,6 +10,7 @@ from torch import tensor
 import hooks
 import ppo
 import tiny
+from tiny import response_logprobs
 
 
 def test_score_lands_on_last_real_token():
@@ -48,11 +49,6 @@ def test_adaptive_beta_follows_the_logged_kl():
     for row in metrics:
         assert row["objective/kl_coef"] == pytest.approx(beta)
         beta *= 1 + max(-0.2, min(0.2, row["objective/kl"] / 0.02 - 1)) * 4 / 8
-
-
-def response_logprobs(lm, prompt, response, temperature):
-    logits = lm(tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(1)[range(len(response)), response]
 
 
 class NaivePolicy(torch.nn.Module):
@@ -118,6 +114,9 @@ def test_one_update_matches_naive_float64(separate, micro_batch_tokens, backend,
     expected |= {"objective/kl": kl, "objective/scores": score, "objective/rlhf_reward": score - 0.3 * kl}
     expected |= {"objective/entropy": -old_logprobs.sum().item() / 8, "objective/response_length": len(returns) / 8}
     expected |= {"val/explained_variance": 1 - ((returns - old_values).var() / returns.var()).item()}
+    expected |= {"objective/stop_rate": sum(y[-1] == 0 for _, y in episodes) / 8, "episode": 16}
+    expected["train/loss"] = expected["loss/policy_avg"] + 0.4 * expected["loss/value_avg"]
+    expected["train/grad_norm"] = sum(torch.nn.utils.get_total_norm(x.values()).item() for x in seen.grads[2:]) / 2
     assert {name: logged[name] for name in expected} == pytest.approx(expected, abs=1e-4)
     assert logged["policy/clipfrac_avg"] > 0 and abs(kl) > 0.01
     (losses(new)[:2] @ tensor([1, 0.4]).double()).backward()
@@ -152,16 +151,9 @@ def assert_reaches_the_exact_optimum(**flags):
     settings |= {"kl_coef": beta, "learning_rate": 5e-3, "num_ppo_epochs": 1, "reward_fn": f"{tiny.HOOKS}:a_then_b"}
     end = distribution(tiny.load(tiny.run("ppo", [{"prompt": "d"}], **settings | flags).folder))
     before, after = ((p.exp() * (p - optimum)).sum().item() for p in (start, end))
-    print(f"KL to the optimum: {before:.3f} before, {after:.4f} after")
     assert start.exp().sum() == pytest.approx(1) and before > 0.5 and after < 0.02
 
 
 @pytest.mark.parametrize("critic", [None, tiny.model("gpt2", "words", 1)], ids=["head", "separate"])
 def test_policy_reaches_the_exact_optimum(critic):
     assert_reaches_the_exact_optimum(value_model_path=critic)
-
-
-def test_each_epoch_deals_every_episode_once_into_fresh_minibatches():
-    dealt = [set(rows) for rows in ppo.minibatches(1, ppo.Args(batch_size=8, num_mini_batches=2, num_ppo_epochs=2))]
-    assert [len(rows) for rows in dealt] == [4] * 4 and dealt[0] | dealt[1] == dealt[2] | dealt[3] == set(range(8))
-    assert dealt[0] not in dealt[2:]

@@ -10,13 +10,13 @@ import transformers
 
 import ppo
 import tiny
-from test_ppo_math import response_logprobs
+from tiny import response_logprobs
 
 WORDS = {"model_name_or_path": tiny.model(kind="words")}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gptj", "llama", "qwen2", "gemma2", "granite", "bloom"])
-def test_logprobs_are_those_of_the_models_own_forward(family, seen, capsys):
+def test_logprobs_are_those_of_the_models_own_forward(family, seen):
     """Uneven prompts at rate 0. Granite scales its logits, which the fused path must notice."""
     folder = tiny.model(family, vocab_size=320)  # wider than the tokenizer, as Pythia is
     settings = {"learning_rate": 0, "temperature": 0.6, "batch_size": 8, "min_response_length": 1}
@@ -28,7 +28,9 @@ def test_logprobs_are_those_of_the_models_own_forward(family, seen, capsys):
             torch.testing.assert_close(got[i, : len(response)].cpu(), expected, atol=1e-4, rtol=0)
     assert (logged["objective/kl"], logged["val/ratio"]) == pytest.approx((0, 1), abs=1e-4)
     assert logged["policy/logprob_gap"] < 1e-5
-    assert "warning" not in capsys.readouterr().out
+    logits = [lm(torch.tensor([x + y])).logits[0, len(x) - 1 : -1] for x, y in zip(rollout.prompts, rollout.responses)]
+    entropy = torch.distributions.Categorical(logits=torch.cat(logits).double() / 0.6).entropy().mean()
+    assert logged["policy/entropy_avg"] == pytest.approx(entropy.item(), abs=1e-4)
 
 
 def test_draws_match_the_softmax(seen):
@@ -122,20 +124,30 @@ def test_prompt_forms_give_the_same_ids(seen):
     assert list(seen.data[0].train["ids"]) == [ids] * 4
 
 
-def test_prompts_that_leave_no_room_are_dropped_at_start_up(capsys):
-    tiny.run("ppo", [{"prompt": "x" * 122}, {"prompt": "x" * 123}], stop_token="none")
-    assert "kept 1 of 2 rows; 1 dropped: longer than --max_prompt_length 122" in capsys.readouterr().out
+@pytest.mark.parametrize(("given", "limit"), [(None, 122), (20, 20)])
+def test_prompts_that_are_too_long_are_dropped_at_start_up(given, limit):
+    rows = [{"prompt": "x" * limit}] * 2 + [{"prompt": "x" * (limit + 1)}] * 13
+    start = tiny.start_up("ppo", rows, stop_token="none", max_prompt_length=given)
+    assert [len(ids) for ids in start.rows["ids"]] == [limit] * 2
+    assert "--max_prompt_length" in start.text and start.numbers >= {13, limit}
+
+
+def test_training_draws_afresh_at_each_step_and_evaluation_draws_the_same(seen):
+    flags = {"learning_rate": 0, "dataset_eval_split": "train", "eval_samples": 1}
+    tiny.run("ppo", [{"prompt": "a"}], **flags)
+    before, first, second, after = (rollout.responses for rollout in seen.rollouts)
+    assert before == after and len(set(map(tuple, before + first + second))) == 1 + 4 + 4
 
 
 def test_evaluation_shows_held_out_prompts_before_and_after(seen, capsys):
-    out = tiny.run("ppo", eval_samples=2, eval_steps=2, total_episodes=12)
+    out = tiny.run("ppo", [{"prompt": f"Q{i}?"} for i in range(8)], eval_samples=2, eval_steps=2, total_episodes=12)
     assert [sample["step"] for sample in out.samples] == [0, 2, 3]
     assert out.metrics[2]["eval/scores"] == pytest.approx(out.samples[2]["score"])
     (held_out,) = {sample["prompt"] for sample in out.samples}
     assert tiny.tokenizer().encode(held_out) not in list(seen.data[0].train["ids"])
     assert out.metrics[0]["initial/scores"] == pytest.approx(out.samples[0]["score"])
     assert out.metrics[0]["initial/kl"] == pytest.approx(0, abs=1e-4) and "initial/kl" not in out.metrics[1]
-    assert capsys.readouterr().out.count(f"  {held_out} | ") == 3
+    assert held_out in "".join(capsys.readouterr())
 
 
 def test_no_tensor_lands_on_the_default_device(script, monkeypatch):

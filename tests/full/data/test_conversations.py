@@ -62,25 +62,28 @@ def test_an_earlier_reply_is_trained_if_the_model_stops_at_what_follows_it(habit
 
 
 @pytest.mark.parametrize(
-    ("habit", "row", "count"),
+    ("habit", "messages", "is_kept", "named"),
     [
-        ("opens a thought", {"messages": TWO}, "1 with earlier replies left untrained"),
-        ("tools", {"messages": TWO[:2]}, "1 with text or tools that the chat template leaves out"),
-        ("closes a thought", {"messages": TWO[:2]}, "1 dropped: reasoning that the prompt rules out"),
-        ("trims", {"messages": turns("A?", call({}))}, "1 dropped: the chat template skips a tool call"),
-        ("tools", {"messages": turns({"role": "judge", "content": "A?"}, "a")}, "skips a turn of 'judge'"),
-        ("tools", {"messages": turns("A?", {"tool_calls": ["tide"]})}, "1 dropped: a tool or call that is no object"),
-        ("tools", {"messages": turns([{"type": "image"}], "a")}, "1 dropped: a value that is not text"),
-        ("tools", {"messages": turns("A?", {"content": "a", "weight": 0.5})}, "1 dropped: a weight"),
+        pytest.param("opens a thought", TWO, True, [], id="earlier reply rewritten"),
+        pytest.param("tools", TWO[:2], True, [], id="reasoning left out"),
+        pytest.param("closes a thought", TWO[:2], False, ["chat_template_kwargs"], id="reasoning ruled out"),
+        pytest.param("trims", turns("A?", call({})), False, [], id="call skipped"),
+        pytest.param("tools", turns({"role": "judge", "content": "A?"}, "a"), False, ["judge"], id="turn skipped"),
+        pytest.param("tools", turns("A?", {"tool_calls": ["tide"]}), False, [], id="call is no object"),
+        pytest.param("tools", turns([{"type": "image"}], "a"), False, [], id="image"),
+        pytest.param("tools", turns("A?", {"content": "a", "weight": 0.5}), False, ["weight"], id="weight"),
     ],
 )
-def test_what_cannot_be_trained_is_counted(habit, row, count):
-    assert count in tiny.printed("sft", [row, {"messages": turns("A?", "a")}], model_name_or_path=model(habit))
+def test_what_cannot_be_trained_is_counted(habit, messages, is_kept, named):
+    rows = [{"messages": messages}] * 13 + [{"messages": turns("A?", "a")}] * 2
+    start = tiny.start_up("sft", rows, model_name_or_path=model(habit))
+    assert len(start.rows) == (15 if is_kept else 2) and 13 in start.numbers
+    assert all(name in start.text for name in named)
 
 
 def test_the_default_template_drops_tool_calls_instead_of_teaching_an_empty_reply():
-    with pytest.raises(SystemExit, match="1 dropped: the chat template skips a tool call"):
-        tiny.run("sft", [{"messages": turns("A?", call({}))}])
+    with tiny.refused("rows.jsonl", 13):
+        tiny.run("sft", [{"messages": turns("A?", call({}))}] * 13)
 
 
 @pytest.mark.parametrize(
@@ -120,8 +123,9 @@ def test_tools_and_template_settings_act_in_every_script(script, stored):
 
 
 def test_tools_that_the_template_has_no_place_for_are_counted(script):
-    row = {"prompt": turns("A?"), "completion": "a", "chosen": "a", "rejected": "b", "tools": TOOLS}
-    assert "kept 1 of 1 rows; 1 with text or tools" in tiny.printed(script, [row], model_name_or_path=model("trims"))
+    row = {"prompt": turns("A?"), "completion": "a", "chosen": "a", "rejected": "b"}
+    start = tiny.start_up(script, [row | {"tools": TOOLS}] * 13 + [row] * 4, model_name_or_path=model("trims"))
+    assert len(start.rows) == 17 and 13 in start.numbers
 
 
 def test_a_prompt_that_a_longer_reply_happens_to_repeat_is_kept():
@@ -197,3 +201,13 @@ def test_a_conversation_of_400_turns_trains_every_reply():
 def test_a_pair_of_replies_needs_no_question():
     row = {"chosen": turns("", "a")[1:], "rejected": turns("", "b")[1:]}
     assert shown("reward_model", "tools", row) == "<s>assistant:⟦a<end>⟧ over ⟦b<end>⟧"
+
+
+@pytest.mark.parametrize(
+    ("script", "parts"),
+    [("sft", [ASK + "⟦a<end>⟧"]), ("reward_model", [ASK + "⟦a<end>⟧", "⟦b<end>⟧"]), ("ppo", [ASK + "⟦"])],
+)
+def test_the_first_row_is_shown_with_brackets_around_what_is_trained(script, parts):
+    row = {"prompt": turns("A?"), "completion": "a", "chosen": "a", "rejected": "b"}
+    text = tiny.start_up(script, [row], model_name_or_path=model("tools")).text
+    assert all(part in text for part in parts)

@@ -1,9 +1,10 @@
-"""How large passes are, what sampling holds, and --compile."""
+"""How large micro-batches are, what sampling holds, and --compile."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._inductor.config
 import transformers
 
 import ppo
@@ -32,7 +33,7 @@ def test_passes_are_sized_from_the_card_and_the_models(monkeypatch):
 
 
 def test_the_choice_is_printed(script):
-    assert "77 tokens a pass" in tiny.printed(script, micro_batch_tokens=77)
+    assert 77 in tiny.start_up(script, micro_batch_tokens=77).numbers
 
 
 def sampling_calls(**flags):
@@ -94,7 +95,8 @@ def test_compiled_training_changes_only_rounding(script, traced_only):
 
 def test_so_do_the_kernels_that_torch_makes():
     torch.compiler.reset()
-    assert_compiling_changes_only_rounding("sft", batch_size=8, max_steps=2)
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1}):  # each spares slow subprocesses
+        assert_compiling_changes_only_rounding("sft", batch_size=8, max_steps=2)
 
 
 @pytest.mark.parametrize(

@@ -87,16 +87,15 @@ def test_sigterm_to_torchrun_leaves_a_checkpoint_and_one_line():
     _, errors = process.communicate(timeout=120)
     step = tiny.result(flags["output_dir"]).metrics[-1]["step"]
     assert checkpoint_step(flags["output_dir"]) == step
-    assert (
-        errors.count(f'Stopped after step {step}: go on with --config "{flags["output_dir"]}/args.yaml" --resume') == 1
-    )
+    (advice,) = (line for line in errors.splitlines() if "--resume" in line)
+    assert f'--config "{flags["output_dir"]}/args.yaml"' in advice and step in tiny.numbers(advice)
 
 
 def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(script):
     flags = tiny.flags(script, save_steps=0, lr_scheduler_type="constant", resume=True)
     (child,) = tiny.start(script, flags | tiny.length(script, 100_000))
     wait_for_a_step(flags, child.is_alive)
-    with pytest.raises(SystemExit, match="another run is using it"):
+    with tiny.refused(flags["output_dir"]):
         tiny.run(script, **flags)
     child.kill()
     assert tiny.exit_codes([child]) == [-signal.SIGKILL]
@@ -184,7 +183,7 @@ def test_a_program_may_collect_the_output_with_only_write_and_flush(monkeypatch)
     written = []
     for name in ("stdout", "stderr"):
         monkeypatch.setattr(sys, name, SimpleNamespace(write=written.append, flush=lambda: None))
-    assert f"Saved to {tiny.run('sft').folder}" in written
+    assert str(tiny.run("sft").folder) in "".join(written)
 
 
 @pytest.mark.parametrize("prepare", [narrow_stdout, closed_pipes])
@@ -216,7 +215,7 @@ def test_other_weights_on_resume_are_refused_by_name(script, flag, tmp_path):
     shutil.copytree(tiny.model(labels=labels), tmp_path / "model")
     folder = tiny.run(script, **{flag: str(tmp_path / "model")}).folder
     shutil.copytree(tiny.model(labels=labels, seed=1), tmp_path / "model", dirs_exist_ok=True)
-    with pytest.raises(SystemExit, match=f"--{flag} {tmp_path}/model has other weights"):
+    with tiny.refused(f"--{flag}", tmp_path / "model"):
         resume(script, folder)
 
 
@@ -229,7 +228,7 @@ def test_a_lora_base_that_changes_before_the_export_is_refused_and_the_work_kept
             base / "model.safetensors"
         )
 
-    with register_optimizer_step_pre_hook(replace_weights), pytest.raises(SystemExit, match="base has other weights"):
+    with register_optimizer_step_pre_hook(replace_weights), tiny.refused("--model_name_or_path", base):
         tiny.run(script, **flags)
     replace_weights(seed=0)
     assert_same_run(resume(script, flags["output_dir"]), straight(script, flags))
@@ -244,7 +243,7 @@ def test_a_sanity_check_is_never_taken_for_the_real_run(script):
     flags = tiny.flags(script, **tiny.length(script, 9))
     tiny.run(script, **flags, sanity_check=True)
     for again in (partial(resume, script, flags["output_dir"]), partial(tiny.run, script, **flags, resume=True)):
-        with pytest.raises(SystemExit, match="holds a --sanity_check"):
+        with tiny.refused("--sanity_check"):
             again()
 
 
@@ -255,7 +254,7 @@ def test_the_advice_after_a_full_disk_in_the_export_works(script, save_steps, mo
         raise OSError(errno.ENOSPC, "No space left on device")
 
     flags = tiny.flags(script, save_steps=save_steps)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r'--config ".*args\.yaml" --resume.*No space'):
+    with monkeypatch.context() as patch, tiny.refused(f'--config "{flags["output_dir"]}/args.yaml"', "--resume", "No space"):
         patch.setattr(transformers.modeling_utils, "safe_save_file", full_disk)
         tiny.run(script, **flags)
     assert not Path(flags["output_dir"], "config.json").exists()

@@ -3,6 +3,7 @@
 import gc
 import shutil
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -10,9 +11,11 @@ import transformers
 
 import ppo
 import tiny
-from test_ppo_math import response_logprobs
+from tiny import response_logprobs
 
 WORDS = {"model_name_or_path": tiny.model(kind="words"), "reward_fn": f"{tiny.HOOKS}:a_then_b"}
+NF4 = [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0]  # QLoRA's sixteen values
+NF4 += [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1]
 
 
 def learns(script, **flags):
@@ -40,9 +43,13 @@ def test_both_bf16_modes_learn(script, dtype, stored, computed, seen):
     assert {p.dtype for p in seen.weights[0].values()} == {stored} and products == {computed}
 
 
-def test_bf16_logs_its_gap_and_warns_of_a_rate_that_rounds_away(capsys):
-    assert 0 < tiny.run("ppo", dtype="bfloat16-pure", learning_rate=3e-6).metrics[0]["policy/logprob_gap"] < 0.1
-    assert "round most steps" in capsys.readouterr().out
+def test_bf16_logs_its_gap_between_sampling_and_training():
+    assert 0 < tiny.run("ppo", dtype="bfloat16-pure").metrics[0]["policy/logprob_gap"] < 0.1
+
+
+def test_a_learning_rate_that_bf16_rounds_away_gets_a_warning():
+    small, large = (tiny.start_up("sft", dtype="bfloat16-pure", learning_rate=rate).text for rate in (3e-6, 1e-3))
+    assert "--dtype" in small and "--dtype" not in large
 
 
 def test_the_checkpoints_dtype_is_not_inherited(script, tmp_path):
@@ -57,6 +64,35 @@ def test_quantised_bases_learn_and_save_unquantised(script, bits, seen):
     assert learns(script, model_name_or_path=folder, use_peft=True, **{bits: True})
     assert any(p.dtype in (torch.uint8, torch.int8) for p in seen.model.parameters())
     assert {x.dtype for x in tiny.result(seen.runs[0].args.output_dir).weights.values()} == {torch.float32}
+
+
+def test_four_bit_weights_are_the_nearest_nf4_values(script, seen):
+    folder = tiny.model("llama", hidden_size=64, intermediate_size=64)
+    tiny.run(script, model_name_or_path=folder, use_peft=True, load_in_4bit=True, **tiny.length(script, 1))
+    (stored,) = (p for name, p in seen.model.named_parameters() if name.endswith("0.mlp.up_proj.base_layer.weight"))
+    exact = tiny.load(folder).model.layers[0].mlp.up_proj.weight  # each row is one block of 64, with a scale of its own
+    scales, levels = exact.abs().amax(1, keepdim=True), torch.tensor(NF4)
+    nearest = levels[((exact / scales)[..., None] - levels).abs().argmin(2)] * scales
+    errors = bitsandbytes.functional.dequantize_4bit(stored.data, stored.quant_state).cpu() - nearest
+    assert errors.abs().mean() < 1e-3  # with FP4 it is over 0.01
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU pays for fresh memory")
+@pytest.mark.parametrize("family", ["gpt2", "llama"], ids=["tied", "untied"])
+def test_vocabulary_wide_gradients_add_up_in_place(script, family, seen):
+    """Autograd hands a weight's hooks each gradient that it has made. None may be a whole (V, D) tensor."""
+    wide, made = {}, []
+
+    def watch(*_):
+        if seen.runs and not wide:
+            wide.update({name: p for name, p in seen.model.named_parameters() if len(p) > 256})
+            for p in wide.values():
+                p.register_hook(made.append)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(watch):
+        tiny.run(script, model_name_or_path=tiny.model(family), **tiny.length(script, 1))
+    assert wide and all(seen.grads[0][name].any() for name in wide)
+    assert made and all(gradient is None or gradient.is_sparse for gradient in made)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -155,5 +191,5 @@ def test_modes_combine(mode):
 
 def test_an_adapter_cannot_be_merged_into_quantised_weights(tmp_path):
     shutil.copytree(tiny.run("sft", use_peft=True).folder / "adapter", tmp_path / "adapter")
-    with pytest.raises(SystemExit, match="give the merged model"):
+    with tiny.refused(tmp_path / "adapter"):
         tiny.run("sft", model_name_or_path=str(tmp_path / "adapter"), use_peft=True, load_in_4bit=True)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import tiny
-from test_ppo_math import response_logprobs
+from tiny import response_logprobs
 
 MODES = {
     "full": {"model_name_or_path": tiny.model("llama", tie_word_embeddings=False)},
@@ -62,7 +62,7 @@ def test_no_steps_evaluate_and_save_no_model(script, seen):
     out = tiny.run(script, model_name_or_path=model, eval_samples=1, **tiny.length(script, 0))
     assert [row["step"] for row in out.metrics] == [0] and evaluations(out.metrics[0]) and not seen.weights
     assert set(os.listdir(out.folder)) - {".lock"} == {"args.yaml", "metrics.jsonl", "samples.jsonl"}
-    with pytest.raises(SystemExit, match="no rows to evaluate on"):
+    with tiny.refused("--eval_samples"):
         tiny.run(script, model_name_or_path=model, **tiny.length(script, 0))
 
 
@@ -72,7 +72,7 @@ def test_a_reward_model_scores_every_pair_with_its_own_normalisation():
     model, words = tiny.load(folder, classifier=True), transformers.AutoTokenizer.from_pretrained(folder)
     logits = [model(**words(x["prompt"] + x["rejected"] + "<eos>", return_tensors="pt")).logits.item() for x in rows]
     assert [x["rejected_score"] for x in out.samples] == pytest.approx([(x - 0.5) / 2 for x in logits], abs=1e-5)
-    with pytest.raises(SystemExit, match="no trained head"):
+    with tiny.refused(tiny.model()):
         tiny.run("reward_model", max_steps=0, eval_samples=1)
 
 
@@ -87,9 +87,6 @@ def test_kl_is_measured_against_ref_model_path(mode, seen):
     assert out.metrics[0]["objective/kl"] == pytest.approx(sum(kls).item() / 4, abs=1e-4)
 
 
-def test_a_reference_with_another_vocabulary_is_refused():
-    with pytest.raises(SystemExit, match="vocabulary is not the policy's"):
-        tiny.run("ppo", ref_model_path=tiny.model(kind="words"))
 
 
 def test_each_scorer_logs_its_own_mean():

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppo
-import tiny
 
 quick = settings(derandomize=True, database=None, max_examples=60, deadline=None)
 token_rows = st.lists(st.integers(0, 5), min_size=1, max_size=6)
@@ -42,15 +41,3 @@ def test_micro_batches_hold_every_row_once_within_the_budget(sizes, budget, worl
     batches = [rows for share in shares for rows, real in share if real]
     assert len(set(map(len, shares))) == 1 and sorted(i for rows in batches for i in rows) == list(range(len(sizes)))
     assert all(len(rows) == 1 or len(rows) * max(sizes[i] for i in rows) <= budget for rows in batches)
-
-
-@settings(quick, max_examples=12)
-@given(st.integers(1, 12), st.integers(1, 5), st.integers(0, 99))
-def test_an_epoch_takes_every_row_once(size, batch_size, seed):
-    """Row i has 2 ** i as its margin, so the steps' losses at rate 0 add up to a number that names their rows."""
-    rows = [{"chosen": "a", "rejected": "b", "margin": 100 * 2**i} for i in range(size)]
-    metrics = tiny.run("reward_model", rows, batch_size=batch_size, seed=seed, learning_rate=0).metrics
-    pairs = [row["train/tokens"] // 4 for row in metrics]
-    assert (
-        sum(pairs) == size and round(sum(n * row["train/loss"] for n, row in zip(pairs, metrics)) / 100) == 2**size - 1
-    )

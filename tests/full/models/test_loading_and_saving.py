@@ -78,15 +78,17 @@ def test_lora_alpha_and_target_modules_shape_the_change(script):
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
 def test_lora_on_a_tied_matrix_is_refused(target):
     tied = tiny.model("llama", tie_word_embeddings=True)
-    with pytest.raises(SystemExit, match="tied"):
-        tiny.run("sft", model_name_or_path=tied, use_peft=True, lora_target_modules=("v_proj", target))
+    flags = {"use_peft": True, "lora_target_modules": ("v_proj", target)}
+    with tiny.refused():
+        tiny.run("sft", model_name_or_path=tied, **flags)
+    assert tiny.run("sft", model_name_or_path=tiny.model("llama"), **flags).weights  # so the tie was the cause
 
 
 def test_a_model_that_is_stored_quantised_is_refused_before_training(tmp_path, seen):
     bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     folder = tiny.model("llama", hidden_size=64, intermediate_size=64)
     tiny.load(folder, quantization_config=bits, device_map="cpu").save_pretrained(tmp_path)
-    with pytest.raises(SystemExit, match="stored quantised"):
+    with tiny.refused(tmp_path):
         tiny.run("sft", model_name_or_path=str(tmp_path), tokenizer_name=folder, use_peft=True, load_in_4bit=True)
     assert not seen.runs
 
@@ -126,7 +128,7 @@ def test_a_multimodal_model_becomes_a_reward_model(tmp_path):
 
 
 def test_a_family_without_a_classifier_is_named():
-    with pytest.raises(SystemExit, match="no sequence classifier for granite"):
+    with tiny.refused("granite"):
         tiny.run("reward_model", model_name_or_path=tiny.model("granite"))
 
 
@@ -134,20 +136,20 @@ def test_a_token_without_an_embedding_is_named(script, tmp_path):
     words = transformers.AutoTokenizer.from_pretrained(tiny.model())
     words.add_tokens(["<calc>"])
     words.save_pretrained(tmp_path)
-    with pytest.raises(SystemExit, match=f"no embedding for token {len(words) - 1}"):
+    with tiny.refused(len(words) - 1, "--tokenizer_name"):
         tiny.run(script, [tiny.ROWS[script][0] | {"prompt": "a<calc>"}], tokenizer_name=str(tmp_path))
 
 
 def test_a_gap_between_sampling_and_training_gets_a_warning(monkeypatch):
     """This model forgets all but the newest token when it samples, as one with a cache of an unknown kind would."""
-    assert "warning" not in tiny.printed("ppo")
+    assert "--dtype" not in tiny.printed("ppo")
     forward = transformers.GPT2Model.forward
 
     def forgetful(model, input_ids, use_cache=None, **inputs):
         return forward(model, input_ids[:, -1:] if use_cache else input_ids, use_cache=False)
 
     monkeypatch.setattr(transformers.GPT2Model, "forward", forgetful)
-    assert "warning: sampling and training disagree" in tiny.printed("ppo")
+    assert "--dtype" in tiny.printed("ppo")
 
 
 def test_an_adapter_from_elsewhere_is_merged_on_loading(tmp_path):

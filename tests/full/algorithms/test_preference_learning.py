@@ -1,3 +1,5 @@
+"""The reward model: its loss, its pairs, its normalisation and its evaluation."""
+
 import math
 import random
 
@@ -43,13 +45,15 @@ def test_loss_and_gradients_match_plain_transformers(family, kind, tokens, seen)
     ]
     flags = {"batch_size": 10, "learning_rate": 0, "center_rewards_coefficient": 0.1, "micro_batch_tokens": tokens}
     out = tiny.run("reward_model", rows, model_name_or_path=tiny.model(family, kind), **flags)
-    model, loss = tiny.load(out.folder, classifier=True), 0
+    model, words = tiny.load(out.folder, classifier=True), transformers.AutoTokenizer.from_pretrained(out.folder)
+    loss, wins = 0, 0
     for row in rows:
         texts = [row["prompt"] + row[side] + "<eos>" * (kind != "encoder") for side in ("chosen", "rejected")]
-        words = transformers.AutoTokenizer.from_pretrained(out.folder)
         a, b = (model(tensor([words.encode(text)])).logits[0, 0] for text in texts)
         loss += (torch.log1p(torch.exp(b - a + row.get("margin", 0))) + 0.1 * (a + b) ** 2) / 10
+        wins += int(a > b)
     loss.backward()
+    assert out.metrics[0]["train/accuracy"] == pytest.approx(wins / 10)
     assert out.metrics[0]["train/loss"] == pytest.approx(loss.item(), abs=1e-5)
     expected = {f"classifier.{name}": p.grad for name, p in model.named_parameters()}
     torch.testing.assert_close(seen.grads[0], expected, atol=1e-5, rtol=0)
@@ -91,19 +95,38 @@ def test_separate_embedded_and_doubled_prompts_give_the_same_ids(chat, seen):
     assert list(seen.data[0].train["ids"]) == [[a, b]] * 7
 
 
+@pytest.mark.parametrize(("overlong", "kept"), [("drop", 2), ("keep_start", 2), ("keep_end", 15)])
+def test_overlong_pairs_are_dropped_or_cut_and_counted(overlong, kept):
+    """Cut to their start, these pairs have nothing left to tell their texts apart."""
+    rows = [{"chosen": "a", "rejected": "b"}] * 2 + [{"prompt": "12345", "chosen": "a", "rejected": "b"}] * 13
+    start = tiny.start_up("reward_model", rows, max_length=4, overlong=overlong)
+    assert len(start.rows) == kept and 13 in start.numbers and "--max_length" in start.text
+
+
 @pytest.mark.parametrize(
-    ("overlong", "kept", "note"),
+    ("family", "kind", "overlong", "expected"),
     [
-        ("drop", ["a<eos>"], "1 dropped: longer than --max_length 4"),
-        ("keep_start", ["a<eos>"], "1 dropped: chosen equal to rejected"),
-        ("keep_end", ["a<eos>", "45a<eos>"], "1 cut to --max_length 4"),
+        ("gpt2", "bytes", "keep_start", "⟦a1234⟧ over ⟦b1234⟧"),
+        ("gpt2", "bytes", "keep_end", "456⟦c<eos>⟧ over ⟦d<eos>⟧"),
+        ("bert", "encoder", "keep_start", "<s>⟦a12<eos>⟧ over ⟦b12<eos>⟧"),
+        ("bert", "encoder", "keep_end", "<s>56⟦c<eos>⟧ over ⟦d<eos>⟧"),
     ],
 )
-def test_overlong_pairs_are_dropped_or_cut_and_counted(overlong, kept, note, seen, capsys):
-    rows = [{"chosen": "a", "rejected": "b"}, {"prompt": "12345", "chosen": "a", "rejected": "b"}]
-    tiny.run("reward_model", rows, max_length=4, overlong=overlong)
-    assert [tiny.tokenizer().decode(row["ids"][0]) for row in seen.data[0].train] == kept
-    assert note in capsys.readouterr().out
+def test_an_overlong_pair_keeps_the_end_that_was_asked_for(family, kind, overlong, expected):
+    flags = {"model_name_or_path": tiny.model(family, kind), "max_length": 5, "overlong": overlong}
+    assert tiny.first_row("reward_model", [{"chosen": "a123456c", "rejected": "b123456d"}], **flags) == expected
+
+
+def test_a_tie_is_half_a_win(tmp_path):
+    """A head of zeros gives every text the same score, and the texts are equally long."""
+    model = tiny.load(tiny.model(labels=1), classifier=True)
+    torch.nn.init.zeros_(model.score.weight)
+    model.save_pretrained(tmp_path)
+    flags = {"tokenizer_name": tiny.model(), "dataset_eval_split": "train", "eval_samples": 1, "learning_rate": 0}
+    rows = [{"chosen": "a", "rejected": "b", "margin": 1}]
+    (logged,) = tiny.run("reward_model", rows, model_name_or_path=str(tmp_path), **flags).metrics
+    assert [logged[name] for name in ("train/accuracy", "eval/accuracy", "eval/longer_wins")] == [0.5] * 3
+    assert logged["eval/loss"] == pytest.approx(math.log(1 + math.e))  # a tie falls short by the whole margin
 
 
 def test_evaluation_gives_accuracy_its_error_and_the_length_baseline():
@@ -125,7 +148,7 @@ def test_a_classifier_with_several_labels_becomes_a_reward_model_that_reloads():
 def test_a_body_whose_weights_are_missing_is_refused(script, tmp_path):
     model = tiny.load(tiny.model())
     model.save_pretrained(tmp_path, state_dict={k: x for k, x in model.state_dict().items() if "h.1." not in k})
-    with pytest.raises(SystemExit, match=r"no trained transformer\.h\.1"):
+    with tiny.refused(tmp_path, "transformer.h.1"):
         tiny.run(script, model_name_or_path=str(tmp_path), tokenizer_name=tiny.model())
 
 
@@ -148,8 +171,6 @@ def test_no_held_out_prompt_is_trained_on(embedded, seen):
     assert out.metrics[-1]["eval/accuracy"] == pytest.approx(0.5, abs=0.25)  # three standard errors of 40 prompts
 
 
-def test_evaluation_pairs_whose_prompt_is_trained_on_get_a_warning():
-    rows = [{"prompt": prompt, "chosen": " x", "rejected": " y"} for prompt in ("why?", "new")]
-    assert "warning: 1 evaluation pairs" in tiny.printed(
-        "reward_model", eval_dataset_name=tiny.write_rows(rows), eval_samples=2
-    )
+def test_evaluation_pairs_whose_prompt_is_trained_on_are_counted():
+    rows = [{"prompt": prompt, "chosen": " x", "rejected": " y"} for prompt in ["why?"] * 13 + ["new"] * 2]
+    assert 13 in tiny.start_up("reward_model", eval_dataset_name=tiny.write_rows(rows), eval_samples=99).numbers

@@ -9,8 +9,6 @@ import csv
 import gzip
 import io
 import json
-import subprocess
-import sys
 from functools import partial
 
 import datasets
@@ -96,7 +94,7 @@ def test_json_rows_and_their_line_numbers_survive_a_file_of_megabytes(tmp_path):
     (tmp_path / "a.jsonl").write_text(lines(rows), encoding="utf-8")
     assert read(tmp_path / "a.jsonl") == CELLS
     (tmp_path / "a.jsonl").write_text(lines(rows) + "{", encoding="utf-8")
-    with pytest.raises(SystemExit, match="line 10: broken JSON"):
+    with tiny.refused("a.jsonl", 10):
         read(tmp_path / "a.jsonl")
 
 
@@ -157,22 +155,25 @@ def test_a_downloaded_folder_is_read_as_its_card_says(tmp_path):
     assert read(tmp_path) == ["a", "b"]
 
 
-@pytest.mark.parametrize("name", ["$HOME", "a [1]"])
+@pytest.mark.parametrize("name", ["$HOME", "a [1]*"])
 def test_the_output_folder_name_is_no_pattern(name, tmp_path):
     assert read(tiny.write_rows(ROWS), output_dir=str(tmp_path / name)) == CELLS
+    assert tiny.run("sft", output_dir=str(tmp_path / "trained" / name)).weights
 
 
 def test_json_as_a_completion_is_text():
     assert tiny.first_row("sft", [{"prompt": "a", "completion": '[{"from": 1}]'}]) == 'a⟦[{"from": 1}]<eos>⟧'
 
 
-def test_files_that_are_passed_over_are_named(tmp_path, capsys):
+def test_files_that_are_passed_over_are_named(tmp_path):
     for name in ("train", "train_part2", "val", "validation"):
         tiny.write_rows(pairs(name), tmp_path / f"{name}.jsonl")
     assert evaluated(tmp_path) == ["validation"]
-    assert f"Not used: {tmp_path}/train_part2.jsonl, {tmp_path}/val.jsonl\n" in capsys.readouterr().out
+    shown = tiny.start_up("reward_model", dataset_name=str(tmp_path), eval_samples=1).text
+    (line,) = (line for line in shown.splitlines() if "train_part2.jsonl" in line)
+    assert "val.jsonl" in line and "train.jsonl" not in line and "validation.jsonl" not in line
     (tmp_path / "train.csv").write_text(table(ROWS), encoding="utf-8")
-    with pytest.raises(SystemExit, match="several files"):
+    with tiny.refused("train"):
         evaluated(tmp_path)
 
 
@@ -186,41 +187,41 @@ def test_a_hub_data_set_is_asked_for_by_name_and_config(monkeypatch):
 def test_a_text_file_has_a_row_per_line(script, expected, tmp_path):
     (tmp_path / "a.txt").write_bytes("007 \r\n\r\nb, c\r\n".encode("utf-16"))
     assert tiny.first_row(script, dataset_name=str(tmp_path / "a.txt")) == expected
-    assert "kept 2 of 2" in tiny.printed(script, dataset_name=str(tmp_path / "a.txt"))
+    assert len(tiny.start_up(script, dataset_name=str(tmp_path / "a.txt")).rows) == 2
 
 
-BROKEN = {
-    "a.jsonl": (b'{"prompt": "a"}\n\n{"prompt": "b}\n', r"a\.jsonl, line 3: broken JSON"),
-    "b.jsonl": (b'{"prompt": "a"}\n"b"\n', "line 2: each row must be a JSON object"),
-    "c.jsonl": (b'{"question": "a"}', r"no .*chosen \+ rejected.* \['question'\].*--columns NEW=OLD"),
-    "d.jsonl": (b"\n", "has no rows"),
-    "e.jsonl": (b'{"prompt": "' + b"a" * 3_000_000 + b'"}', "line 1: .*over 1,000,000 characters"),
-    "a.json": (b'[\n{"prompt": "a"},\n{"prompt": "b"},\n', "its array never closes"),
-    "a.jsonl.gz": (gzip.compress(lines(ROWS).encode())[:-20], "cannot read .*Truncated"),
-    "a.csv": (b"Export of 2024\nprompt,id\na,1\n", r"line 2: 2 cells under the header \['Export of 2024'\]"),
-    "b.csv": ("prompt\ncafé\n".encode("cp1252"), "'utf-8' codec can't decode"),
-    "d.csv": (b"prompt,id\na, b,1\n", "line 2: 3 cells"),
-    "e.csv": (b'prompt,id\n"a,1\nb,2\n', "unexpected end of data"),
-    "f.csv": (b"prompt,Prompt\na,b\n", "names a column twice"),
-    "g.csv": (b"prompt\n" + b"a" * 3_000_000, "larger than field limit"),
-    "a.parquet": (b"PAR1", "cannot read"),
-    "a.xlsx": (b"PK", "must be .jsonl"),
+BROKEN = {  # each file, and the line, columns or words of a library that its refusal names
+    "broken line.jsonl": (b'{"prompt": "a"}\n\n{"prompt": "b}\n', 3),
+    "no object.jsonl": (b'{"prompt": "a"}\n"b"\n', 2),
+    "other columns.jsonl": (b'{"question": "a"}', "chosen", "rejected", "question", "--columns"),
+    "blank.jsonl": (b"\n",),
+    "huge.jsonl": (b'{"prompt": "' + b"a" * 3_000_000 + b'"}', 1, "1,000,000"),
+    "unclosed.json": (json.dumps(ROWS).encode()[:-1] + b",\n",),
+    "cut off.jsonl.gz": (gzip.compress(lines(ROWS).encode())[:-20], "Truncated"),
+    "title.csv": (b"Export of 2024\nprompt,id\na,1\n", 2, "Export of 2024"),
+    "windows.csv": (table(pairs("café")).encode("cp1252"), "utf-8"),
+    "extra cell.csv": (b"prompt,id\na, b,1\n", 2, 3),
+    "open quote.csv": (b'prompt,id\n"a,1\nb,2\n', "unexpected end of data"),
+    "twice.csv": (b"prompt,Prompt,chosen,rejected\na,b,0.50,False\n",),
+    "huge.csv": (b"prompt\n" + b"a" * 3_000_000, "larger than field limit"),
+    "a.parquet": (b"PAR1",),
+    "a.xlsx": (b"PK", ".jsonl"),
 }
 
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_what_cannot_be_read_names_its_cause(name, tmp_path):
-    (tmp_path / name).write_bytes(BROKEN[name][0])
-    with pytest.raises(SystemExit, match=BROKEN[name][1]):
+    data, *named = BROKEN[name]
+    (tmp_path / name).write_bytes(data)
+    with tiny.refused(name, *named):
         read(tmp_path / name)
 
 
 def test_dropped_and_cut_rows_are_counted_by_reason_in_one_line():
-    rows = [{"text": x} for x in ["fine", None, "", " ", True, float("nan"), "x" * 50, "\ud83d"]]
-    line = tiny.printed("sft", rows, max_length=40).splitlines()[0]
-    counts = ["kept 2 of 8", "1 dropped: no messages or prompt + completion or text", "2 dropped: empty text"]
-    counts += ["2 dropped: a value that is not text", "1 cut to --max_length 40", "1 dropped: broken Unicode"]
-    assert [count for count in counts if count not in line] == []
+    texts = ["fine"] * 2 + [None] * 3 + ["", " "] * 2 + [True, float("nan")] * 3 + ["x" * 50] * 7 + ["\ud83d"] * 8
+    start = tiny.start_up("sft", [{"text": x} for x in texts], max_length=40)
+    (line,) = (line for line in start.text.splitlines() if "--max_length" in line)
+    assert len(start.rows) == 9 and tiny.numbers(line) >= {9, len(texts), 3, 4, 6, 7, 8}
 
 
 @pytest.mark.parametrize("number", [4, 0, 2.5])
@@ -232,19 +233,26 @@ EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "
 
 
 @pytest.mark.parametrize(
-    ("script", "row", "flags", "unused"),
+    ("script", "row", "unused", "flags"),
     [
-        ("reward_model", {"question": "a", "chosen": "b", "rejected": "c"}, {}, "column question"),
-        ("sft", {"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}, {}, "column tools"),
-        ("sft", {"messages": EXCHANGE, "label": False}, {}, "column label"),
-        ("sft", {"system": "a", "messages": EXCHANGE, "prompt": "b"}, {}, "column system, column prompt"),
-        ("sft", {"q": "a", "input": "b", "r": "c"}, {"columns": ("prompt=q", "completion=r")}, "column input"),
-        ("ppo", {"prompt": "a", "x": 1}, {"reward_fn": None, "reward_model_path": tiny.model(labels=1)}, "column x"),
-        ("ppo", {"prompt": "a", "x": 1}, {}, "nothing"),  # the reward function gets it
+        ("reward_model", {"chosen": "b", "rejected": "c"}, {"question": "a"}, {}),
+        ("sft", {"prompt": "a", "completion": "b"}, {"tools": [{"name": "f"}]}, {}),
+        ("sft", {"messages": EXCHANGE}, {"label": False}, {}),
+        ("sft", {"messages": EXCHANGE}, {"system": "a", "prompt": "b"}, {}),
+        ("sft", {"asked_": "a", "said_": "c"}, {"input": "b"}, {"columns": ("prompt=asked_", "completion=said_")}),
+        ("ppo", {"prompt": "a"}, {"bonus": 1}, {"reward_fn": None, "reward_model_path": tiny.model(labels=1)}),
     ],
 )
-def test_columns_that_are_not_used_are_named(script, row, flags, unused):
-    assert f"Not used: {unused}\n" in tiny.printed(script, [row], **flags)
+def test_columns_that_are_not_used_are_named(script, row, unused, flags):
+    clean, shown = (tiny.start_up(script, [x], **flags).text for x in (row, row | unused))
+    assert all(shown.count(name) > clean.count(name) for name in unused)
+
+
+def test_columns_that_are_used_are_not_named():
+    assert "bonus" not in tiny.start_up("ppo", [{"prompt": "a", "bonus": 1}]).text  # the reward function gets it
+    shown = tiny.start_up("sft", [{"asked": "a", "completion": "b", "spare": 1}], columns=("prompt=asked",)).text
+    (line,) = (line for line in shown.splitlines() if "spare" in line)
+    assert "asked" not in line and "completion" not in line
 
 
 def test_columns_rename_nested_fields_before_the_hook_runs(tmp_path):
@@ -265,13 +273,15 @@ def test_changed_rows_and_hooks_take_effect(tmp_path):
 
 def test_several_tokenising_processes_keep_the_rows_in_order():
     flags = tiny.flags("sft", dataset_num_proc=3)
-    subprocess.run([sys.executable, tiny.ROOT / "sft.py", *tiny.argv(flags)], check=True)
+    assert tiny.exit_codes(tiny.start("sft", flags)) == [0]
     assert tiny.repeatable(tiny.result(flags["output_dir"]).metrics) == tiny.repeatable(tiny.run("sft").metrics)
 
 
-def test_evaluation_rows_come_from_a_source_a_split_or_are_held_out(tmp_path, capsys):
+def test_evaluation_rows_come_from_a_source_a_split_or_are_held_out(tmp_path):
     tiny.write_rows(pairs(*map(str, range(30))), tmp_path / "train.jsonl")
-    assert len(evaluated(tmp_path)) == 3 and "27 rows to train on" in capsys.readouterr().out
+    start = tiny.start_up("reward_model", dataset_name=str(tmp_path), eval_samples=99)
+    assert len(evaluated(tmp_path)) == 3 and len(start.rows) == 27 and 27 in start.numbers
+    assert len(evaluated(tmp_path, eval_samples=2)) == len(read(tmp_path, eval_samples=2)) == 2
     assert evaluated(tmp_path, eval_samples=2, seed=1) == evaluated(tmp_path, eval_samples=2, seed=2)
     (tmp_path / "validation.csv").write_text(table(pairs("v")))
     assert evaluated(tmp_path) == ["v"]
@@ -279,26 +289,30 @@ def test_evaluation_rows_come_from_a_source_a_split_or_are_held_out(tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("row", "columns", "message"),
+    ("row", "columns", "named"),
     [
-        ({"text": "a", "prompt": "b", "answer": "c"}, ("completion=anser",), r"'answer'.*completion=anser"),
-        ({"text": str([{"role": "user", "content": "a"}])}, (), "1 dropped: a conversation written as one string"),
-        ({"text": b"a"}, (), "no usable rows"),
+        ({"text": "a", "prompt": "b", "answer": "c"}, ("completion=anser",), ["answer", "completion=anser"]),
+        ({"text": str([{"role": "user", "content": "a"}])}, (), ["--preprocess"]),
+        ({"text": b"a"}, (), ["text"]),
     ],
 )
-def test_what_would_be_misread_is_not_trained_on(row, columns, message, tmp_path):
+def test_what_would_be_misread_is_not_trained_on(row, columns, named, tmp_path):
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
-    with pytest.raises(SystemExit, match=message):
+    with tiny.refused("a.parquet", *named):
         tiny.run("sft", dataset_name=str(tmp_path / "a.parquet"), columns=columns)
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "warning"),
+    ("name", "text", "marks"),
     [
-        ("a.csv", "prompt, completion\na, b\n", "spaces after ','"),
-        ("a.tsv", 'prompt\tcompletion\nSay\t"open\nNext\tfine\nSize\t27"\n', "a quoted cell spans lines"),
+        ("a.csv", "prompt, completion\na, b\n", " "),
+        ("a.tsv", 'prompt\tcompletion\nSay\t"open\nNext\tfine\nSize\t27"\n', '"'),
     ],
+    ids=["spaces after the separator", "a quoted cell spans lines"],
 )
-def test_tables_that_can_be_read_in_two_ways_get_a_warning(name, text, warning, tmp_path):
-    (tmp_path / name).write_text(text)
-    assert warning in tiny.printed("sft", dataset_name=str(tmp_path / name))
+def test_tables_that_can_be_read_in_two_ways_get_a_warning(name, text, marks, tmp_path):
+    mentions = []
+    for version in (text, text.replace(marks, "")):
+        (tmp_path / name).write_text(version)
+        mentions.append(tiny.start_up("sft", dataset_name=str(tmp_path / name)).text.count(name))
+    assert mentions[0] == mentions[1] + 1
