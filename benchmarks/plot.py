@@ -5,19 +5,24 @@ python benchmarks/plot.py runs/demo --y objective/scores objective/kl --output d
 
 import json
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 import tyro
+import yaml
 from matplotlib.figure import Figure
+
+LINE_STYLES = ("solid", "dashed", "dotted", "dashdot")  # there are only ten colours
 
 
 @dataclass
 class Args:
     runs: tyro.conf.Positional[tuple[Path, ...]]
-    """Run folders. Those whose names differ only in a last `-NUMBER` are seeds, and share a colour."""
+    """Run folders. Those whose args.yaml differ only in the seed share a colour. The legend has what else differs."""
     output: Path = Path("plot.png")
     """A new .png, .svg or .pdf file."""
     x: str = "step"
@@ -27,10 +32,64 @@ class Args:
     """Average over this many steps."""
 
 
-def read(folder: Path) -> list[dict]:
+class Group(NamedTuple):
+    settings: dict[str, Any]  # empty if they are not known
+    folders: list[Path]
+
+
+def read_metrics(folder: Path) -> list[dict]:
     if not (path := folder / "metrics.jsonl").is_file():
         sys.exit(f"error: {folder} has no metrics.jsonl: give a run's --output_dir")
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]  # a last line may be half written
+    rows, lines = [], path.read_bytes().split(b"\n")
+    for number, line in enumerate(lines, start=1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            if line.strip() and number < len(lines):  # a run in progress may have written half of its last line
+                sys.exit(f"error: line {number} of {path} is not JSON")
+    return rows
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """A run's flags, without the two that differ between its seeds."""
+    if not (path := folder / "args.yaml").is_file():
+        return {}
+    try:
+        flags = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError:
+        flags = None
+    if not isinstance(flags, dict):
+        sys.exit(f"error: {path} must have lines of NAME: VALUE")
+    return {flag: value for flag, value in flags.items() if flag not in ("seed", "output_dir")}
+
+
+def group_seeds(folders: list[Path]) -> list[Group]:
+    """A run whose settings are not known stands alone."""
+    groups: list[Group] = []
+    for folder in folders:
+        settings = read_settings(folder)
+        matches = [group for group in groups if settings and group.settings == settings]
+        if matches:
+            matches[0].folders.append(folder)
+        else:
+            groups.append(Group(settings, [folder]))
+    return groups
+
+
+def label(group: Group, groups: list[Group]) -> str:
+    """The flags in which the group differs from another. Where those do not tell all, its folders' names come first."""
+    flags = []
+    for flag, value in group.settings.items():
+        if any(other.settings.get(flag, value) != value for other in groups):
+            flags.append(f"{flag}={value}")
+    is_one_script = all(other.settings.keys() == group.settings.keys() for other in groups if other.settings)
+    if flags and is_one_script:
+        return ", ".join(flags) + (f" ({len(group.folders)} runs)" if len(group.folders) > 1 else "")
+
+    all_names = [folder.absolute().name for other in groups for folder in other.folders]
+    are_unique = len(set(all_names)) == len(all_names)
+    names = ", ".join(folder.absolute().name if are_unique else str(folder) for folder in group.folders)
+    return f"{names}: {', '.join(flags)}" if flags else names
 
 
 def curve(rows: list[dict], x: str, y: str, smooth: int) -> np.ndarray:
@@ -43,21 +102,26 @@ def curve(rows: list[dict], x: str, y: str, smooth: int) -> np.ndarray:
 def main(args: Args) -> None:
     if args.output.exists() or not args.output.parent.is_dir():
         sys.exit(f"error: {args.output} exists, or its folder does not: choose another --output")
-    runs = {folder: read(folder) for folder in args.runs}
+    runs = {folder: read_metrics(folder) for folder in args.runs}
     known = sorted({name for rows in runs.values() for row in rows for name in row})
     if unknown := [name for name in (args.x, *args.y) if name not in known]:
         sys.exit(f"error: no run logged {unknown[0]}: choose --x and --y from {known}")
-    matplotlib.rcParams["text.parse_math"] = False  # a $ in a folder's name is text
-    figure = Figure(figsize=(max(6, 3.6 * len(args.y)), 3.4), layout="constrained")
-    panels, legend = figure.subplots(1, len(args.y), squeeze=False)[0], {}
-    groups = [name if seed.isdigit() and name else f.name for f in runs for name, _, seed in [f.name.rpartition("-")]]
-    for panel, y in zip(panels, args.y):
-        for group, rows in zip(groups, runs.values()):
-            points, colour = curve(rows, args.x, y, args.smooth), f"C{list(dict.fromkeys(groups)).index(group)}"
-            (legend[group],) = panel.plot(*points, color=colour, marker="." if points.shape[1] < 12 else "")
+
+    groups, width = group_seeds(list(runs)), max(6, 3.6 * len(args.y))  # inches, each with room for 10 letters
+    labels = [textwrap.fill(label(group, groups), int(10 * width), break_on_hyphens=False) for group in groups]
+    legend_height = 0.22 * sum(text.count("\n") + 1 for text in labels)
+    matplotlib.rcParams["text.parse_math"] = False  # a $ in a folder's name or a flag is text
+    figure = Figure(figsize=(width, 3.4 + legend_height), layout="constrained")
+    lines = {}  # one of each group, for the legend
+    for panel, y in zip(figure.subplots(1, len(args.y), squeeze=False)[0], args.y):
+        for i, group in enumerate(groups):
+            colour, style = f"C{i % 10}", LINE_STYLES[i // 10 % len(LINE_STYLES)]
+            for folder in group.folders:
+                points = curve(runs[folder], args.x, y, args.smooth)
+                (lines[i],) = panel.plot(*points, color=colour, ls=style, marker="." if points.shape[1] < 12 else "")
         panel.set(xlabel=args.x, ylabel=y)
         panel.grid(alpha=0.3)
-    panels[0].legend(legend.values(), legend.keys())
+    figure.legend(list(lines.values()), labels, loc="outside lower center", frameon=False)
     figure.savefig(args.output, dpi=110)
 
 
