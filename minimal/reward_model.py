@@ -163,6 +163,8 @@ def load_pairs(tokenizer: Any, model: Any, args: Args) -> tuple[list, list]:  # 
     print("Columns that only the full script can use:", set().union(*rows) - columns or "none")
     assert kept, "no row has a `chosen` and a different `rejected`, within --max_length"
     print("First pair, chosen then rejected:", tokenizer.batch_decode(kept[0][1]))
+    if not prompts_differ:
+        print("Single pairs are held out. The full script looks for prompts inside the texts.")
     counts = Counter(np.random.default_rng([0, 0, 0]).permutation([group for group, _ in kept]))
     size = min(args.eval_samples, max(1, len(kept) // 10), len(kept) - 1)
     room, held = max(size, min(counts.values())) if size else 0, set()  # at least one group fits

@@ -1,6 +1,5 @@
 """Time training processes in turns, by one outside clock. Linux only."""
 
-import json
 import os
 import re
 import signal
@@ -10,16 +9,9 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
-
-import torch
+from typing import Any, Self
 
 ROOT = Path(__file__).parents[2]
-
-
-class Turn(NamedTuple):
-    seconds: float
-    metrics: list[dict]  # of each step
 
 
 class Trainee:
@@ -44,8 +36,8 @@ class Trainee:
             return self.metrics.read_text().split("\n")[:-1]
         return []
 
-    def turn(self, steps: int) -> Turn:
-        """Let it take some steps."""
+    def turn(self, steps: int) -> float:
+        """Let it take some steps, and return the seconds that they took."""
         began, target = time.perf_counter(), self.done + steps
         if self.process is None:
             with self.log.open("w") as log:
@@ -57,7 +49,7 @@ class Trainee:
             time.sleep(0.02)
         self.process.send_signal(signal.SIGSTOP)
         self.done = target
-        return Turn(time.perf_counter() - began, [json.loads(line) for line in self.lines()[target - steps : target]])
+        return time.perf_counter() - began
 
     def gigabytes(self, kind: str = "VmHWM") -> float:
         """The peak resident memory so far, or another line of the process's status."""
@@ -69,22 +61,6 @@ class Trainee:
 def our_script(script: str, flags: dict[str, Any], folder: Path, **environment: str) -> Trainee:
     words = [f"--{name}={value}" for name, value in (flags | {"output_dir": folder}).items()]
     return Trainee([sys.executable, ROOT / f"{script}.py", *words], folder, **environment)
-
-
-def product_rate() -> float:
-    """FLOP/s of a large fp32 product on the CPU, by the quicker of torch's two libraries."""
-    a, b, rates = torch.randn(2048, 2048), torch.randn(2048, 2048), []
-    ways = [lambda: a @ b]
-    if torch.backends.mkldnn.is_available():
-        ways.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
-    for way in ways:
-        times = []
-        for _ in range(5):
-            began = time.perf_counter()
-            way()
-            times.append(time.perf_counter() - began)
-        rates.append(2 * 2048**3 / statistics.median(times))
-    return max(rates)
 
 
 def spread(values: list[float], unit: str = "") -> str:

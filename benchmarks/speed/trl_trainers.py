@@ -1,6 +1,6 @@
-"""PPO in trl 1.12.0, and SFT and reward modelling in trl 1.20.0. It runs in the peer's environment.
+"""PPO in trl 1.12.0, and the other algorithms in trl 1.20.0. It runs in the peer's environment.
 
-The one argument is a JSON object of settings.
+The one argument is a JSON object of settings. `config` in it goes to the trainer's config.
 """
 
 import json
@@ -20,15 +20,9 @@ def load(path: str, classifier: bool = False) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
 
 
-def ppo_trainer(job: dict, rows: list[dict], tokenizer: Any, settings: dict, generated: list[int]) -> Any:
+def ppo_trainer(job: dict, rows: list[dict], tokenizer: Any, settings: dict) -> Any:
     from trl.experimental import ppo
 
-    def counted(policy: Any, queries: torch.Tensor, *rest: Any) -> Any:
-        ids, logits = generate(policy, queries, *rest)
-        generated.append((ids[:, queries.shape[1] :] != tokenizer.pad_token_id).sum().item())
-        return ids, logits
-
-    generate, ppo.ppo_trainer.batch_generation = ppo.ppo_trainer.batch_generation, counted
     tokenizer.padding_side = "left"
     settings |= {
         "total_episodes": job["steps"] * len(rows),
@@ -39,6 +33,26 @@ def ppo_trainer(job: dict, rows: list[dict], tokenizer: Any, settings: dict, gen
     data = datasets.Dataset.from_list([{"input_ids": tokenizer.encode(row["prompt"])} for row in rows])
     policy, reference, reward, critic = (load(job[key], key == "scorer") for key in ["model"] * 2 + ["scorer"] * 2)
     return ppo.PPOTrainer(config, tokenizer, policy, reference, reward, data, critic, eval_dataset=data)
+
+
+def grpo_trainer(job: dict, data: Any, tokenizer: Any, settings: dict) -> Any:
+    """With the paper's loss. `responses`, if given, has the token ids to use in place of each step's samples."""
+
+    def length_reward(completions: list[str], **_: Any) -> list[float]:
+        return [float(len(completion)) for completion in completions]
+
+    def replay(prompts: list[list[int]], *_: Any, **__: Any) -> tuple:
+        recorded = job["responses"][trainer.state.global_step]
+        return [recorded[str(prompt)].pop() for prompt in prompts], None, None
+
+    length = job["response_length"]
+    settings |= {"beta": 0.04, "loss_type": "grpo", "use_bias_correction_kl": False, "disable_dropout": True}
+    settings |= {"max_completion_length": length, "generation_kwargs": {"min_new_tokens": length}}
+    config = trl.GRPOConfig(**settings, model_init_kwargs={"dtype": "float32"})
+    trainer = trl.GRPOTrainer(job["model"], length_reward, config, data, processing_class=tokenizer)
+    if "responses" in job:
+        trainer._generate_single_turn = replay
+    return trainer
 
 
 def main(job: dict) -> None:
@@ -54,31 +68,32 @@ def main(job: dict) -> None:
     settings |= {"per_device_train_batch_size": job["micro_batch"]}
     settings |= {"gradient_accumulation_steps": job["batch_size"] // job["micro_batch"]}
     data = datasets.Dataset.from_list(rows)
-    tokens: list[int] = []
-    if job["script"] != "ppo":
-        settings |= {"max_steps": job["steps"], "train_sampling_strategy": "group_by_length"}
+    settings |= {} if job["script"] == "ppo" else {"max_steps": job["steps"]}
+    settings |= {} if job["response_length"] else {"train_sampling_strategy": "group_by_length"}
+    settings |= job.get("config", {})
     if job["script"] == "sft":
         trainer = trl.SFTTrainer(load(job["model"]), trl.SFTConfig(**settings), None, data, None, tokenizer)
     elif job["script"] == "reward_model":
         data = data.map(lambda row: {"length": max(map(len, tokenizer([row["chosen"], row["rejected"]]).input_ids))})
         config = trl.RewardConfig(**settings, remove_unused_columns=False)
         trainer = trl.RewardTrainer(load(job["model"], True), config, None, data, None, tokenizer)
+    elif job["script"] == "dpo":
+        lengths = [max(len(tokenizer.encode(x["prompt"] + x[side])) for side in ("chosen", "rejected")) for x in rows]
+        config, models = trl.DPOConfig(**settings, remove_unused_columns=False), [load(job["model"]) for _ in range(2)]
+        trainer = trl.DPOTrainer(*models, config, None, data.add_column("length", lengths), None, tokenizer)
+    elif job["script"] == "grpo":
+        trainer = grpo_trainer(job, data, tokenizer, settings)
     else:
-        trainer = ppo_trainer(job, rows, tokenizer, settings, tokens)
-
-    def counted_step(model: Any, inputs: dict, *rest: Any) -> Any:
-        tokens.append(inputs["attention_mask"].sum().item())
-        return step(model, inputs, *rest)
+        trainer = ppo_trainer(job, rows, tokenizer, settings)
 
     class Log(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             with Path(job["output_dir"], "metrics.jsonl").open("a") as file:
-                print(json.dumps({"train/tokens": sum(tokens)}), file=file)
-            tokens.clear()
+                print("{}", file=file)
 
-    step, trainer.training_step = trainer.training_step, counted_step
     trainer.add_callback(Log())
     trainer.train()
+    Path(job["output_dir"], "history.json").write_text(json.dumps(trainer.state.log_history))
 
 
 if __name__ == "__main__":

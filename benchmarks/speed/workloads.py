@@ -1,4 +1,4 @@
-"""The six workloads: their models, their rows, our flags, and the arithmetic that they cannot do without."""
+"""The workloads: their models, their rows, and our flags."""
 
 import json
 import random
@@ -12,6 +12,7 @@ import transformers
 
 GPT2, PYTHIA = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GROUP_SIZE = 8
 ENDLESS = 10_000  # steps: the benchmark ends both processes when it has seen enough
 
 
@@ -27,7 +28,7 @@ class Workload:
     model: str
     batch_size: int
     steps: int
-    """In one pass over the rows."""
+    """In one epoch."""
     lengths: Span | None
     """The range of a prompt's or a text's tokens. None stands for the real pairs of --pairs."""
     response_length: int = 0
@@ -36,6 +37,12 @@ class Workload:
     candidates: tuple[int, ...] = (1, 2, 8)
     epochs: int = 4
     gpu: bool = False
+
+    @property
+    def scripts(self) -> dict[str, str]:
+        """Those of ours that can run it. The short PPO has no separate critic."""
+        short = {} if self.release == "1.12.0" else {"short": f"minimal/{self.script}"}
+        return short | ({} if self.script in ("dpo", "grpo") else {"full": self.script})
 
 
 SCORING = partial(Workload, "reward_model", "1.20.0", PYTHIA, batch_size=8, steps=2)
@@ -50,6 +57,10 @@ WORKLOADS = {
     "D": Workload("sft", "1.20.0", PYTHIA, batch_size=8, steps=2, lengths=Span(30, 400)),
     "E": SCORING(lengths=Span(30, 400)),
     "F": SCORING(lengths=None, candidates=(1, 2)),
+    "G": Workload("dpo", "1.20.0", PYTHIA, batch_size=8, steps=2, lengths=Span(20, 120)),
+    "H": Workload(
+        "grpo", "1.20.0", GPT2, 32, 1, Span(8, 32), response_length=24, micro_batch=8, candidates=(8, 16, 32)
+    ),
 }
 
 
@@ -62,8 +73,21 @@ def make_rows(work: Workload, pairs: Path | None) -> list[dict]:
         return [{side: row["prompt"] + row[side] for side in ("chosen", "rejected")} for row in rows]
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     words = [word for word in map(tokenizer.decode, range(300, 3000)) if word[0] == " " and word[1:].isalpha()]
-    columns = {"ppo": ["prompt"], "sft": ["text"], "reward_model": ["chosen", "rejected"]}[work.script]
-    return [{name: "".join(rng.choices(words, k=rng.randint(*work.lengths))) for name in columns} for _ in range(count)]
+    columns = {"sft": ["text"], "reward_model": ["chosen", "rejected"], "dpo": ["prompt", "chosen", "rejected"]}
+    names, count = columns.get(work.script, ["prompt"]), count // GROUP_SIZE if work.script == "grpo" else count
+    return [{name: "".join(rng.choices(words, k=rng.randint(*work.lengths))) for name in names} for _ in range(count)]
+
+
+def with_prompt(row: dict) -> dict:
+    """The short SFT takes a prompt and a completion. After a one-token prompt, the same tokens are trained."""
+    if "text" not in row:
+        return row
+    first, rest = row["text"].split(maxsplit=1)
+    return {"prompt": " " + first, "completion": " " + rest}
+
+
+def length_reward(responses: list[str], **_: Any) -> list[float]:
+    return [float(len(response)) for response in responses]
 
 
 def make_scorer(work: Workload, folder: Path) -> str:
@@ -77,34 +101,17 @@ def make_scorer(work: Workload, folder: Path) -> str:
     return str(folder)
 
 
-def our_flags(work: Workload, scorer: str) -> dict[str, Any]:
+def our_flags(work: Workload, scorer: str, kind: str) -> dict[str, Any]:
+    """For the `short` or the `full` script. Like the peer, they clip gradients, except in PPO."""
     flags = {"model_name_or_path": work.model, "batch_size": work.batch_size, "learning_rate": 3e-6}
-    flags |= {"dtype": "bfloat16" if work.gpu else "float32", "eval_samples": 0, "save_steps": 0}
-    if work.script != "ppo":  # the peer clips, and does not normalise its scores
-        return (
-            flags
-            | {"max_steps": ENDLESS, "max_grad_norm": 1}
-            | ({} if work.script == "sft" else {"normalize_on": "none"})
-        )
+    flags |= {"dtype": "bfloat16" if work.gpu else "float32", "eval_samples": 0}
+    if kind == "full":
+        flags |= {"save_steps": 0} | ({"normalize_on": "none"} if work.script == "reward_model" else {})
+    if not work.response_length:
+        return flags | {"num_train_epochs": ENDLESS, "max_grad_norm": 1}
     flags |= {"total_episodes": work.batch_size * ENDLESS, "response_length": work.response_length}
-    flags |= {"reward_model_path": scorer, "num_ppo_epochs": work.epochs, "temperature": 1, "stop_token": "none"}
-    return flags | ({"reward_label": 1} if scorer == SENTIMENT else {"value_model_path": scorer})
-
-
-def useful_flops(work: Workload, rows: list[dict]) -> int:
-    """Of the optimisation phase: 6 per weight and real token, with the output head at scored tokens only.
-
-    Attention scores and padding are not counted, and a pair's common opening counts once.
-    """
-    config = transformers.AutoConfig.from_pretrained(work.model)
-    encode = transformers.AutoTokenizer.from_pretrained(work.model).encode
-    body, head = 12 * config.hidden_size**2 * config.num_hidden_layers, config.vocab_size * config.hidden_size
-    if work.script == "sft":
-        return 6 * (body + head) * sum(len(encode(row["text"])) for row in rows)
-    if work.script == "reward_model":
-        pairs = [(encode(row["chosen"]), encode(row["rejected"])) for row in rows]
-        common = sum(next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), 0) for a, b in pairs)
-        return 6 * body * (sum(len(a) + len(b) + 2 for a, b in pairs) - common)
-    tokens = sum(len(encode(row["prompt"])) + work.response_length - 1 for row in rows)
-    bodies = 2 if work.release == "1.12.0" else 1
-    return 6 * work.epochs * (bodies * body * tokens + head * len(rows) * work.response_length)
+    flags |= {"temperature": 1, "stop_token": "none"}
+    if work.script == "grpo":
+        return flags | {"group_size": GROUP_SIZE, "reward_fn": f"{__file__}:length_reward", "max_grad_norm": 1}
+    flags |= {"reward_model_path": scorer, "num_ppo_epochs": work.epochs}
+    return flags | ({"reward_label": "POSITIVE"} if scorer == SENTIMENT else {"value_model_path": scorer})

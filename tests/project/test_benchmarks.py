@@ -1,6 +1,8 @@
 """The small tools that results rest on."""
 
+import json
 import math
+import runpy
 
 import pytest
 import torch
@@ -9,27 +11,17 @@ import frontier
 import judge
 import length_bias
 import overoptimisation
-import plot
+import sst2
+import sst2_pipeline
+import three_methods
 import tiny
+import verifiable_reward
 
 
 def test_frontier_matches_the_closed_form_for_a_coin():
     point, p = frontier.trade_off(torch.tensor([[0.0, 1.0] * 3]), beta=1 / math.log(3)), 0.75
     assert point["objective/scores"] == pytest.approx(p)
     assert point["objective/kl"] == pytest.approx(p * math.log(2 * p) + (1 - p) * math.log(2 - 2 * p), abs=1e-6)
-
-
-def test_curves_are_running_means():
-    rows = [{"step": i, "y": i**2} for i in range(5)] + [{"step": 5}]
-    assert plot.curve(rows, "step", "y", 2).tolist() == [[0.5, 1.5, 2.5, 3.5], [0.5, 2.5, 6.5, 12.5]]
-
-
-def test_plot_draws_a_run_and_overwrites_nothing(tmp_path):
-    args = plot.Args((tiny.run("ppo", output_dir=str(tmp_path / "$a_b_c$")).folder,), tmp_path / "a.svg")
-    plot.main(args)
-    assert "objective/kl" in args.output.read_text() and "$a_b_c$" in args.output.read_text()
-    with pytest.raises(SystemExit, match="choose another --output"):
-        plot.main(args)
 
 
 @pytest.mark.parametrize("base", [tiny.model(), tiny.model("bert", "encoder")], ids=["decoder", "encoder"])
@@ -64,3 +56,55 @@ def test_overoptimisation_runs_from_labels_to_plot(tmp_path):
         :, 1
     ]
     assert better > worse
+
+
+@pytest.fixture
+def sentences(tmp_path):
+    for split, count in {"train": 12, "validation": 20}.items():
+        lines = [f"{i % 2},w{i} and so on {'good' if i % 2 else 'bad'}" for i in range(count)]
+        (tmp_path / f"{split}.csv").write_text("\n".join(["label,sentence", *lines]))
+    return tmp_path
+
+
+def test_sst2_pairs_follow_the_labels_and_test_openings_are_unseen(sentences):
+    pairs = sst2.pairs(sst2.read(sentences, "train"))
+    assert len(pairs) == 6 and all("good" in pair["chosen"] and "bad" in pair["rejected"] for pair in pairs)
+    assert sorted(sst2.unseen_openings(sentences)) == [f"w{i} and" for i in range(12, 20)]
+
+
+def test_the_sst2_pipeline_runs_to_its_judge(sentences, capsys):
+    models = {"base": tiny.model(), "judge": tiny.model("bert", "encoder", 2)}
+    sst2_pipeline.main(sst2_pipeline.Args(sentences, sentences / "out", **models, episodes=32))
+    before, after = map(json.loads, capsys.readouterr().out.splitlines()[-2:])
+    assert before["prompts"] == after["prompts"] == 8 and before["kl"] == 0
+
+
+def test_three_methods_run_from_samples_to_plot(sentences):
+    models = {"base": tiny.model(), "reward_model": tiny.model("bert", "encoder", 2)}
+    sizes = {"samples": 32, "response_length": 4, "betas": (0.1,), "learning_rates": (1e-3,), "seeds": (0,)}
+    out = sentences / "out"
+    three_methods.main(three_methods.Args(sentences, out, **models, **sizes, tuning_prompts=2, test_prompts=2))
+    pairs = json.loads((out / "pairs-0.json").read_text())["rows"]
+    texts = [pair["prompt"] + pair[side] for pair in pairs for side in ("chosen", "rejected")]
+    assert (judge.classify(models["reward_model"], texts)[:, 1].view(16, 2).diff() <= 1e-5).all()
+    assert len(list(out.glob("*-seed-*.json"))) == 6 and (out / "three_methods.png").exists()
+
+
+def test_the_categories_task_tests_on_unseen_words_and_checks_the_first_word():
+    task = verifiable_reward.TASK
+    train, test = (task["make_rows"](split, 500) for split in ("train", "test"))
+    assert {word for row in train for word in row["choices"]}.isdisjoint(
+        word for row in test for word in row["choices"]
+    )
+    assert all(row["answer"] in task["WORDS"][row["prompt"].split()[-1][:-1]].split() for row in train + test)
+    rows, texts = [{"answer": "Peru", "choices": ["Peru", "fox"]}] * 4, [" peru.", " fox, Peru", " Peruvian", ""]
+    assert task["correct"](texts, ["Peru"] * 4) == [1, 0, 0, 0]
+    assert all(share in verifiable_reward.describe(rows, texts) for share in ("25.0%", "50.0%"))
+    assert 400 < sum(task["coin_flip"](["a"] * 1000, ["b"] * 1000)) < 600
+
+
+def test_gsm8k_checks_the_last_number():
+    task = runpy.run_path(str(tiny.ROOT / "recipes/gsm8k/task.py"))
+    answer = task["as_row"]({"question": "How many?", "answer": "2 * 600 = 1200\n#### 1,200"})["answer"]
+    texts = ["2 * 600 = $1200.", "It is 1,200.00", "1200, or 3", "none", "-1200", "1300-1200"]
+    assert task["correct"](texts, [answer] * 6) == [1, 1, 0, 0, 0, 1]

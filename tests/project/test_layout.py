@@ -1,11 +1,13 @@
-"""Each script stands alone, and what the three have in common is the same code."""
+"""Each script stands alone, and what the scripts of one set have in common is the same code."""
 
 import ast
+import difflib
 import itertools
 import os
 import shutil
 import subprocess
 import sys
+import tokenize
 import zipfile
 
 import pytest
@@ -14,6 +16,11 @@ import tiny
 
 OWN = {"Args", "main", "parse", "train", "evaluate", "encode_row"}
 OWN |= {"ROW_FORMS", "COLUMNS", "OPTIONAL_COLUMNS", "FEATURES", "(SCRIPT, SHOWN)", "RUN_LENGTH", "POSITIVE"}
+SHORT = {"sft": (175, 1800), "reward_model": (200, 2100), "ppo": (400, 4400), "dpo": (200, 2200), "grpo": (380, 4200)}
+LIMITS = {f"minimal/{name}": size for name, size in SHORT.items()}  # lines and Python tokens
+LIMITS |= {"sft": (1508, 14507), "reward_model": (1660, 15991), "ppo": (2225, 21719)}
+ALGORITHM = {"Args", "main", "run_batch", "Pair", "preference_loss", "score", "measure", "load_pairs", "Text"}
+ALGORITHM |= {"SHOWN", "BAR", "Policy", "Rollout", "roll_out", "update", "evaluate", "average"}
 
 
 def definitions(script):
@@ -35,10 +42,33 @@ def test_same_named_helpers_are_identical(pair):
     assert "Run" in shared and [name for name in shared if a[name] != b[name]] == []
 
 
+@pytest.mark.parametrize("pair", list(itertools.combinations(SHORT, 2)), ids="-".join)
+def test_same_named_helpers_of_the_short_scripts_are_identical(pair):
+    a, b = (definitions(f"minimal/{name}") for name in pair)
+    shared = (a.keys() & b.keys()) - ALGORITHM
+    assert "read_rows" in shared and [name for name in shared if a[name] != b[name]] == []
+
+
+@pytest.mark.parametrize("pair", [("reward_model", "dpo"), ("ppo", "grpo")], ids="-".join)
+def test_a_diff_between_two_algorithms_adds_at_most_60_lines(pair):
+    a, b = ((tiny.ROOT / f"minimal/{name}.py").read_text().splitlines() for name in pair)
+    assert sum(line.startswith("+") for line in difflib.unified_diff(a, b)) - 1 <= 60
+
+
+@pytest.mark.parametrize("script", LIMITS)
+def test_no_script_is_over_its_size_limit(script):
+    with (tiny.ROOT / f"{script}.py").open("rb") as file:
+        _, *tokens = (x for x in tokenize.tokenize(file.readline) if x.string.strip() and x.type != tokenize.COMMENT)
+    most_lines, most_tokens = LIMITS[script]
+    assert tokens[-1].end[0] <= most_lines
+    assert len(tokens) <= most_tokens or sys.version_info >= (3, 12)  # which splits an f-string into several tokens
+
+
+@pytest.mark.parametrize("script", LIMITS)
 def test_a_script_carries_only_what_it_uses(script):
     tree = ast.parse((tiny.ROOT / f"{script}.py").read_text(encoding="utf-8"))
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    assert {name for name in definitions(script) if name.isidentifier()} - used == {"__all__"}
+    assert {name for name in definitions(script) if name.isidentifier()} - used <= {"__all__"}
 
 
 def test_benchmarks_import_only_args_and_main():
@@ -70,14 +100,27 @@ def test_a_copy_runs_with_only_the_kernels_beside_it(script, tmp_path):
     assert run_elsewhere([sys.executable, f"{script}.py"], script, tmp_path) == 2
 
 
-def test_the_wheel_installs_the_console_commands(tmp_path):
+def test_the_wheel_installs_the_console_commands_and_the_short_scripts(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=tiny.ROOT, check=True
     )
     (wheel,) = tmp_path.glob("*.whl")
     top = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    assert top == {"sft.py", "reward_model.py", "ppo.py", "rlhf_kernels"}
+    assert top == {"sft.py", "reward_model.py", "ppo.py", "minimal", "rlhf_kernels"}
     site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "-t", site, wheel], check=True)
     assert {path.name for path in site.glob("bin/*")} == {"rlhf-sft", "rlhf-reward-model", "rlhf-ppo"}
     assert run_elsewhere([site / "bin" / "rlhf-ppo"], "ppo", tmp_path, site) == 2
+    assert {path.stem for path in site.glob("minimal/*.py")} == set(SHORT)
+    flags = tiny.flags("ppo", group_size=2)
+    command = [sys.executable, "-m", "minimal.grpo", *tiny.argv(flags)]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+    assert len(tiny.result(flags["output_dir"]).metrics) == 2
+
+
+@pytest.mark.parametrize("script", SHORT)
+def test_a_short_script_imports_nothing_of_ours_but_the_kernels(script):
+    tree = ast.parse((tiny.ROOT / f"minimal/{script}.py").read_text(encoding="utf-8"))
+    imported = {x.name for node in ast.walk(tree) if isinstance(node, ast.Import) for x in node.names}
+    imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert "rlhf_kernels" in imported and not imported & {*SHORT, "minimal", "kernels", None}
