@@ -163,12 +163,12 @@ def load_pairs(tokenizer: Any, model: Any, args: Args) -> tuple[list, list]:  # 
     print(f"Kept {len(kept)} of {len(rows)} rows. Unused columns:", [*set().union(*rows) - columns])
     assert kept, "no row has a `chosen` and a different `rejected`, within --max_length"
     print("First pair, chosen then rejected:", [tokenizer.decode(x) for x, _ in kept[0][1]])
-    counts = Counter(np.random.default_rng([0, 0, 0]).permutation([group for group, _ in kept]))
-    size = min(args.eval_samples, max(1, len(kept) // 10), len(kept) - 1)
-    room, held = max(size, min(counts.values())) if size else 0, set()  # at least one group fits
-    for group, count in counts.items():  # hold out whole groups, so that their prompts are unseen
-        if count <= room:
-            room, held = room - count, held | {group}
+    sizes = Counter(np.random.default_rng([0, 0, 0]).permutation([group for group, _ in kept]))
+    wanted = min(args.eval_samples, max(1, len(kept) // 10), len(kept) - 1)  # pairs to hold out
+    room, held = max(wanted, min(sizes.values())) if wanted else 0, set()  # at least one group fits
+    for group, size in sizes.items():  # hold out whole groups, so that their prompts are unseen
+        if size <= room:
+            room, held = room - size, held | {group}
     return [pair for x, pair in kept if x not in held], [pair for x, pair in kept if x in held]
 
 

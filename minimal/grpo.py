@@ -1,4 +1,4 @@
-"""GRPO: PPO without a critic. The other responses to a prompt are each response's baseline.
+"""GRPO: PPO without a critic. A response's baseline is the mean score of its prompt's group.
 
 It follows Shao et al. 2024 (arXiv:2402.03300), eq. 3 and 4, with one score per response, no dropout
 and a fixed reference. The KL penalty is in the loss, so the optimum is not PPO's. TRL's defaults
@@ -48,13 +48,13 @@ class Args:
     missing_eos_penalty: float | None = None  # Taken off the score if a response never stops.
     total_episodes: int = 1_000_000  # Responses to train on, rounded up to whole batches.
     batch_size: int = 512  # Responses per step.
-    group_size: int = 8  # Responses per prompt.
+    group_size: int = 8  # G: responses per prompt.
     response_length: int = 53  # Most tokens in a response.
     max_prompt_length: int | None = None  # Drop longer prompts. By default, those that do not fit.
-    temperature: float = 0.7  # Divides the logits in sampling and in every log-prob.
+    temperature: float = 0.7  # Above 0. It divides the logits in sampling and in every log-prob.
     stop_token: Literal["eos", "none"] = "eos"  # End a response at EOS, or only at full length.
     num_ppo_epochs: int = 1  # Mu: how many times to go through each batch.
-    num_mini_batches: int = 1  # Optimiser steps per epoch.
+    num_mini_batches: int = 1  # Optimiser steps per epoch. At most --batch_size.
     kl_coef: float = 0.04  # Beta, the weight of the KL penalty.
     cliprange: float = 0.2  # Epsilon: how far the probability ratio may leave 1.
     learning_rate: float = 3e-6  # Adam's peak learning rate. It falls linearly to 0.
@@ -74,9 +74,9 @@ def group_advantages(scores: Tensor) -> Tensor:
 
 
 def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """pi_ref / pi - log(pi_ref / pi) - 1 per token (eq. 4). Its mean estimates KL(pi || pi_ref)."""
+    """k3 per token (eq. 4). Its mean is KL(pi || pi_ref), but its gradient is the reverse KL's."""
     log_ratio = (ref_logprobs - logprobs).clamp(max=20)  # exp would overflow
-    return log_ratio.expm1() - log_ratio
+    return log_ratio.expm1() - log_ratio  # pi_ref / pi - log(pi_ref / pi) - 1
 
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -97,20 +97,20 @@ class Policy(nn.Module):
         b, t = torch.tensor(places, device=DEVICE).T  # (N,) each. Position t - 1 predicts ids[b, t]
         hidden = self.lm.base_model(ids, use_cache=False).last_hidden_state[b, t - 1]  # (N, D)
         inputs = hidden, self.head.weight, ids[b, t], self.head.bias
-        logprobs, _ = token_logprobs(*inputs, temperature=self.temperature)  # stores no logits
+        logprobs, _ = token_logprobs(*inputs, temperature=self.temperature)  # and the entropy
         return mask.float().masked_scatter(mask, logprobs)
 
     def sample(self, prompts: list[Prompt], uniforms: Tensor, stops: Tensor) -> Tensor:
         """Draw (B, T) tokens, as torch.multinomial would, but from given numbers in (0, 1]."""
         ids, real = pad([x.ids for x in prompts], "left")  # (B, P)
-        tokens, cache = torch.full_like(uniforms, -1).long(), {"use_cache": True}
+        tokens, kwargs = torch.full_like(uniforms, -1).long(), {"use_cache": True}  # -1: not drawn
         for t in range(uniforms.shape[1]):
             positions = (real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # padding takes none
-            cache |= self.lm.base_model(ids, attention_mask=real, position_ids=positions, **cache)
-            hidden: Any = cache.pop("last_hidden_state")  # the other output is the KV cache
+            kwargs |= self.lm.base_model(ids, attention_mask=real, position_ids=positions, **kwargs)
+            hidden: Any = kwargs.pop("last_hidden_state")  # the KV cache stays, for the next call
             logits = output_logits(hidden[:, -1], self.head.weight, self.head.bias)  # (B, V)
             cdf = (logits / self.temperature).softmax(1).cumsum(1)
-            ids = torch.searchsorted(cdf, uniforms[:, t, None] * cdf[:, -1:])  # (B, 1)
+            ids = torch.searchsorted(cdf, uniforms[:, t, None] * cdf[:, -1:])  # (B, 1): next input
             tokens[:, t], real = ids[:, 0], nn.functional.pad(real, (0, 1), value=True)
             if torch.isin(tokens, stops).any(1).all():
                 break
@@ -127,17 +127,17 @@ class Rollout(NamedTuple):
 
 
 def roll_out(models: tuple, prompts: list[Prompt], step: int, args: Args) -> Rollout:
-    # 1. Sample a response to each prompt. Without gradients, eight times as many tokens fit.
+    # 1. Sample a response to each prompt, from random numbers that depend on (seed, step, row).
     policy, reference, scorers = models
     B, T, eos_ids = len(prompts), args.response_length, policy.lm.generation_config.eos_token_id
     stops = torch.tensor(eos_ids if args.stop_token == "eos" else [], device=DEVICE)
     draws = [np.random.default_rng([args.seed, 1, step, i]).random(T, "float32") for i in range(B)]
     uniforms = 1 - torch.tensor(np.array(draws), device=DEVICE)
     length = max(len(x.ids) for x in prompts) + T
-    parts = micro_batches(B, length / 8, args)
+    parts = micro_batches(B, length / 8, args)  # without gradients, eight times as many tokens fit
     tokens = torch.cat([policy.sample(prompts[i], uniforms[i], stops) for i in parts])  # (B, T)
     is_stop = torch.isin(tokens, stops)
-    mask, stopped = is_stop.cumsum(1) <= is_stop, is_stop.any(1)  # through the first stop token
+    mask, stopped = is_stop.cumsum(1) <= is_stop, is_stop.any(1)  # real if no stop token precedes
     texts = [(x.ids + y[real].tolist(), len(x.ids)) for x, y, real in zip(prompts, tokens, mask)]
 
     # 2. Score it.
@@ -152,7 +152,7 @@ def roll_out(models: tuple, prompts: list[Prompt], step: int, args: Args) -> Rol
         ref_logprobs[i] = reference(texts[i], mask[i])
 
     samples = {"prompt": [x.text for x in prompts], "response": responses, "score": scores.tolist()}
-    samples["kl"] = (logprobs - ref_logprobs).sum(1).tolist()
+    samples["kl"] = (logprobs - ref_logprobs).sum(1).tolist()  # only logged, never trained on
     samples |= {"length": mask.sum(1).tolist(), "stopped": stopped.tolist()}
     return Rollout(texts, mask, logprobs, ref_logprobs, scores, samples)
 
@@ -174,8 +174,8 @@ def update(policy: Policy, optimizer: Any, old: Rollout, step: int, args: Args) 
                 ratio = (logprobs - old.logprobs[i]).exp()
                 pg_loss = clipped_policy_loss(ratio, advantages[i], args.cliprange)
                 kl = kl_penalty(logprobs, old.ref_logprobs[i])
-                loss = pg_loss + args.kl_coef * kl  # eq. 3
-                share = old.mask[i] / old.mask[i].sum(1, keepdim=True) / len(minibatch)  # 1 / |o| G
+                loss = pg_loss + args.kl_coef * kl  # eq. 3, negated
+                share = old.mask[i] / old.mask[i].sum(1, keepdim=True) / len(minibatch)  # 1/(G |o|)
                 (loss * share).sum().backward()
                 terms = {"train/loss": loss, "policy/approxkl_avg": ratio.log() ** 2 / 2}
                 terms |= {"loss/policy_avg": pg_loss, "loss/kl_avg": kl}
@@ -192,11 +192,11 @@ def main(args: Args) -> None:
     assert not any(folder.glob("*")), f"{folder} is not empty: choose another --output_dir"
     assert args.group_size > 1, "--group_size must be at least 2"
     assert args.batch_size % args.group_size == 0, "--batch_size must be a multiple of --group_size"
-    policy = Policy(args)
+    policy, reference = Policy(args), Policy(args)  # the reference is never trained
     scorers = [load_reward_fn(args.reward_fn)] if args.reward_fn else []
     scorers += [RewardModel(args.reward_model_path, args)] if args.reward_model_path else []
     assert scorers, "give --reward_model_path, --reward_fn or both"
-    models = policy, Policy(args), scorers  # the second is the reference, which is never trained
+    models = policy, reference, scorers
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, eps=1e-5, fused=True)
     train, held_out = load_prompts(policy.tokenizer, policy.lm, args)
     epochs = (np.random.default_rng([args.seed, 0, epoch]) for epoch in itertools.count(1))
@@ -210,7 +210,7 @@ def main(args: Args) -> None:
             corners = [0, args.warmup_steps, args.warmup_steps + 1, steps + 1]  # up, then down
             rate = args.learning_rate * np.interp(step, corners, [0, 1, 1, 0])
             optimizer.param_groups[0]["lr"] = rate
-            prompts = list(itertools.islice(feed, args.batch_size))
+            prompts = list(itertools.islice(feed, args.batch_size))  # each one G times in a row
             with torch.no_grad(), autocast(args):
                 rollout = roll_out(models, prompts, step, args)  # steps 1 to 3
             metrics = update(policy, optimizer, rollout, step, args)  # steps 4 and 5
@@ -275,7 +275,7 @@ class RewardModel:  # it reads decoded text, so that it may have a tokenizer of 
         mean, std = getattr(self.config, "score_mean", 0), getattr(self.config, "score_std", 1)
         return (torch.cat(logits) - mean) / std
 
-    def encode(self, prompt: Any, response: str) -> list[int]:
+    def encode(self, prompt: Any, response: str) -> list:
         prompt = prompt if self.args.reward_input == "full" else ""
         if isinstance(prompt, str):  # a decoder with one output is trained to score at an EOS
             is_encoder = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -361,7 +361,7 @@ def decode(tokenizer: Any, text: Text, eos_ids: list[int]) -> str:
     return whole[len(os.path.commonprefix([whole, tokenizer.decode(ids[:start])])) :]
 
 
-def pad(rows: list[list[int]], side: str, filler: int = 0) -> tuple:
+def pad(rows: list[list], side: str, filler: int = 0) -> tuple:
     ids = nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], True, -1, side).to(DEVICE)
     return ids.where(ids >= 0, filler), ids >= 0  # with its attention mask
 

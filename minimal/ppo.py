@@ -51,10 +51,10 @@ class Args:
     batch_size: int = 512  # Responses per step.
     response_length: int = 53  # Most tokens in a response.
     max_prompt_length: int | None = None  # Drop longer prompts. By default, those that do not fit.
-    temperature: float = 0.7  # Divides the logits in sampling and in every log-prob.
+    temperature: float = 0.7  # Above 0. It divides the logits in sampling and in every log-prob.
     stop_token: Literal["eos", "none"] = "eos"  # End a response at EOS, or only at full length.
     num_ppo_epochs: int = 4  # How many times to go through each batch.
-    num_mini_batches: int = 1  # Optimiser steps per epoch.
+    num_mini_batches: int = 1  # Optimiser steps per epoch. At most --batch_size.
     kl_coef: float = 0.05  # Beta, the weight of the KL penalty.
     cliprange: float = 0.2  # Epsilon: how far the probability ratio may leave 1.
     gamma: float = 1.0  # Discount per token.
@@ -79,7 +79,7 @@ def shaped_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> 
 
 def whiten(x: Tensor, mask: Tensor) -> Tensor:
     """Mean 0 and variance 1 over the real tokens, as in the code of Ziegler et al."""
-    x = x - x[0, 0]  # equal numbers then give exactly 0, and not their rounding error scaled up
+    x = x - x[0, 0]  # this changes only rounding: equal numbers then give exactly 0
     return (x - x[mask].mean()) / (x[mask].var(correction=0) + 1e-8).sqrt()
 
 
@@ -99,7 +99,7 @@ class Policy(nn.Module):
         super().__init__()
         self.lm, self.tokenizer = load_policy(args.model_name_or_path)
         self.head, self.temperature = self.lm.get_output_embeddings(), args.temperature
-        self.critic = nn.Linear(self.head.in_features, 1, device=DEVICE)  # a head, starting at 0
+        self.critic = nn.Linear(self.head.in_features, 1, device=DEVICE)  # on the policy's body
         nn.init.zeros_(self.critic.weight)
         nn.init.zeros_(self.critic.bias)
 
@@ -110,21 +110,21 @@ class Policy(nn.Module):
         b, t = torch.tensor(places, device=DEVICE).T  # (N,) each. Position t - 1 predicts ids[b, t]
         hidden = self.lm.base_model(ids, use_cache=False).last_hidden_state[b, t - 1]  # (N, D)
         inputs = hidden, self.head.weight, ids[b, t], self.head.bias
-        logprobs, _ = token_logprobs(*inputs, temperature=self.temperature)  # stores no logits
+        logprobs, _ = token_logprobs(*inputs, temperature=self.temperature)  # and the entropy
         values, grid = self.critic(hidden).float(), mask.float()
         return grid.masked_scatter(mask, logprobs), grid.masked_scatter(mask, values)
 
     def sample(self, prompts: list[Prompt], uniforms: Tensor, stops: Tensor) -> Tensor:
         """Draw (B, T) tokens, as torch.multinomial would, but from given numbers in (0, 1]."""
         ids, real = pad([x.ids for x in prompts], "left")  # (B, P)
-        tokens, cache = torch.full_like(uniforms, -1).long(), {"use_cache": True}
+        tokens, kwargs = torch.full_like(uniforms, -1).long(), {"use_cache": True}  # -1: not drawn
         for t in range(uniforms.shape[1]):
             positions = (real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # padding takes none
-            cache |= self.lm.base_model(ids, attention_mask=real, position_ids=positions, **cache)
-            hidden: Any = cache.pop("last_hidden_state")  # the other output is the KV cache
+            kwargs |= self.lm.base_model(ids, attention_mask=real, position_ids=positions, **kwargs)
+            hidden: Any = kwargs.pop("last_hidden_state")  # the KV cache stays, for the next call
             logits = output_logits(hidden[:, -1], self.head.weight, self.head.bias)  # (B, V)
             cdf = (logits / self.temperature).softmax(1).cumsum(1)
-            ids = torch.searchsorted(cdf, uniforms[:, t, None] * cdf[:, -1:])  # (B, 1)
+            ids = torch.searchsorted(cdf, uniforms[:, t, None] * cdf[:, -1:])  # (B, 1): next input
             tokens[:, t], real = ids[:, 0], nn.functional.pad(real, (0, 1), value=True)
             if torch.isin(tokens, stops).any(1).all():
                 break
@@ -142,17 +142,17 @@ class Rollout(NamedTuple):
 
 
 def roll_out(models: tuple, prompts: list[Prompt], step: int, args: Args) -> Rollout:
-    # 1. Sample a response to each prompt. Without gradients, eight times as many tokens fit.
+    # 1. Sample a response to each prompt, from random numbers that depend on (seed, step, row).
     policy, reference, scorers = models
     B, T, eos_ids = len(prompts), args.response_length, policy.lm.generation_config.eos_token_id
     stops = torch.tensor(eos_ids if args.stop_token == "eos" else [], device=DEVICE)
     draws = [np.random.default_rng([args.seed, 1, step, i]).random(T, "float32") for i in range(B)]
     uniforms = 1 - torch.tensor(np.array(draws), device=DEVICE)
     length = max(len(x.ids) for x in prompts) + T
-    parts = micro_batches(B, length / 8, args)
+    parts = micro_batches(B, length / 8, args)  # without gradients, eight times as many tokens fit
     tokens = torch.cat([policy.sample(prompts[i], uniforms[i], stops) for i in parts])  # (B, T)
     is_stop = torch.isin(tokens, stops)
-    mask, stopped = is_stop.cumsum(1) <= is_stop, is_stop.any(1)  # through the first stop token
+    mask, stopped = is_stop.cumsum(1) <= is_stop, is_stop.any(1)  # real if no stop token precedes
     texts = [(x.ids + y[real].tolist(), len(x.ids)) for x, y, real in zip(prompts, tokens, mask)]
 
     # 2. Score it.
@@ -167,14 +167,14 @@ def roll_out(models: tuple, prompts: list[Prompt], step: int, args: Args) -> Rol
         ref_logprobs[i], _ = reference(texts[i], mask[i])
 
     samples = {"prompt": [x.text for x in prompts], "response": responses, "score": scores.tolist()}
-    samples["kl"] = (logprobs - ref_logprobs).sum(1).tolist()
+    samples["kl"] = (logprobs - ref_logprobs).sum(1).tolist()  # only logged, never trained on
     samples |= {"length": mask.sum(1).tolist(), "stopped": stopped.tolist()}
     return Rollout(texts, mask, logprobs, ref_logprobs, values, scores, samples)
 
 
 def update(policy: Policy, optimizer: Any, old: Rollout, step: int, args: Args) -> dict:
     # 4. Rewards: the KL penalty on each token, and the score on the last.
-    kl = old.logprobs - old.ref_logprobs  # its sum over a response estimates KL(pi || pi_ref)
+    kl = old.logprobs - old.ref_logprobs  # k1: a response's sum estimates KL(pi || pi_ref)
     rewards = shaped_rewards(old.scores, kl, old.mask, args.kl_coef)
 
     # 5. Advantages A by GAE (Schulman et al. 2015, eq. 16), with V = A = 0 after the last token:
@@ -195,8 +195,8 @@ def update(policy: Policy, optimizer: Any, old: Rollout, step: int, args: Args) 
                 ratio = (logprobs - old.logprobs[i]).exp()
                 pg_loss = clipped_policy_loss(ratio, advantages[i], args.cliprange)
                 v_loss = clipped_value_loss(values, old.values[i], returns[i], args.cliprange_value)
-                loss = pg_loss + args.vf_coef * v_loss  # PPO's eq. 9, with no entropy bonus
-                share = old.mask[i] / old.mask[minibatch].sum()  # of a token in the mean
+                loss = pg_loss + args.vf_coef * v_loss  # PPO's eq. 9, negated, with no entropy
+                share = old.mask[i] / old.mask[minibatch].sum()  # 1 / tokens; 0 in padding
                 (loss * share).sum().backward()
                 terms = {"train/loss": loss, "policy/approxkl_avg": ratio.log() ** 2 / 2}
                 terms |= {"loss/policy_avg": pg_loss, "loss/value_avg": v_loss}
@@ -211,11 +211,11 @@ def update(policy: Policy, optimizer: Any, old: Rollout, step: int, args: Args) 
 def main(args: Args) -> None:
     folder = Path(args.output_dir or "runs/ppo")
     assert not any(folder.glob("*")), f"{folder} is not empty: choose another --output_dir"
-    policy = Policy(args)
+    policy, reference = Policy(args), Policy(args)  # the reference is never trained
     scorers = [load_reward_fn(args.reward_fn)] if args.reward_fn else []
     scorers += [RewardModel(args.reward_model_path, args)] if args.reward_model_path else []
     assert scorers, "give --reward_model_path, --reward_fn or both"
-    models = policy, Policy(args), scorers  # the second is the reference, which is never trained
+    models = policy, reference, scorers
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, eps=1e-5, fused=True)
     train, held_out = load_prompts(policy.tokenizer, policy.lm, args)
     epochs = (np.random.default_rng([args.seed, 0, epoch]) for epoch in itertools.count(1))
@@ -293,7 +293,7 @@ class RewardModel:  # it reads decoded text, so that it may have a tokenizer of 
         mean, std = getattr(self.config, "score_mean", 0), getattr(self.config, "score_std", 1)
         return (torch.cat(logits) - mean) / std
 
-    def encode(self, prompt: Any, response: str) -> list[int]:
+    def encode(self, prompt: Any, response: str) -> list:
         prompt = prompt if self.args.reward_input == "full" else ""
         if isinstance(prompt, str):  # a decoder with one output is trained to score at an EOS
             is_encoder = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -379,7 +379,7 @@ def decode(tokenizer: Any, text: Text, eos_ids: list[int]) -> str:
     return whole[len(os.path.commonprefix([whole, tokenizer.decode(ids[:start])])) :]
 
 
-def pad(rows: list[list[int]], side: str, filler: int = 0) -> tuple:
+def pad(rows: list[list], side: str, filler: int = 0) -> tuple:
     ids = nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], True, -1, side).to(DEVICE)
     return ids.where(ids >= 0, filler), ids >= 0  # with its attention mask
 

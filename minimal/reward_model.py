@@ -120,7 +120,7 @@ def main(args: Args) -> None:
                 print(f"Held-out accuracy: {metrics['eval/accuracy']:.1%}, where chance gives 50%.")
             with open(folder / "metrics.jsonl", "a") as file:
                 print(json.dumps({"step": step} | metrics), file=file)
-    finally:  # also after Ctrl-C
+    finally:  # also after Ctrl-C. The loss leaves the zero of r open, so save a mean to subtract
         scores = run_batch(model, seen[: min(512, len(train))], args, backward=False)
         model.config.update({"score_mean": scores[:, 0].mean().item(), "score_std": 1.0})
         model.save_pretrained(folder)
@@ -165,12 +165,12 @@ def load_pairs(tokenizer: Any, model: Any, args: Args) -> tuple[list, list]:  # 
     print("First pair, chosen then rejected:", tokenizer.batch_decode(kept[0][1]))
     if not prompts_differ:
         print("Single pairs are held out. The full script looks for prompts inside the texts.")
-    counts = Counter(np.random.default_rng([0, 0, 0]).permutation([group for group, _ in kept]))
-    size = min(args.eval_samples, max(1, len(kept) // 10), len(kept) - 1)
-    room, held = max(size, min(counts.values())) if size else 0, set()  # at least one group fits
-    for group, count in counts.items():  # hold out whole groups, so that their prompts are unseen
-        if count <= room:
-            room, held = room - count, held | {group}
+    sizes = Counter(np.random.default_rng([0, 0, 0]).permutation([group for group, _ in kept]))
+    wanted = min(args.eval_samples, max(1, len(kept) // 10), len(kept) - 1)  # pairs to hold out
+    room, held = max(wanted, min(sizes.values())) if wanted else 0, set()  # at least one group fits
+    for group, size in sizes.items():  # hold out whole groups, so that their prompts are unseen
+        if size <= room:
+            room, held = room - size, held | {group}
     return [pair for x, pair in kept if x not in held], [pair for x, pair in kept if x in held]
 
 
