@@ -27,15 +27,14 @@ import sys
 import tempfile
 import time
 import uuid
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from functools import cache, lru_cache, partial
-from importlib.util import find_spec
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TextIO
 
@@ -51,11 +50,12 @@ import torch.distributed as dist
 import transformers
 import tyro
 import yaml
-from datasets import Dataset
+from datasets import Dataset, Value
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm, trange
 from transformers import GenerationConfig
 from transformers import PreTrainedConfig as Config
 from transformers import PreTrainedModel as Model
@@ -64,61 +64,63 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from rlhf_kernels import keep_gradient, masked_gae, output_logits, speed_up_linear_layers, token_logprobs
 
 __all__ = ["Args", "main"]
+Ids = list[int]  # token ids
+Tensors = dict[str, Tensor]
 
 
 @dataclass
 class Args:
     config: str | None = None  # YAML file with values for any of these flags. The command line wins.
     demo: bool = False  # Teach distilgpt2 to write positive reviews. Other flags override its settings.
-    sanity_check: bool = False  # Three small steps on a slice of the data, with no trackers and no upload.
+    sanity_check: bool = False  # Try the set-up with three small steps, without trackers or upload.
 
     # Model
     model_name_or_path: str = ""  # Hub id or folder. A LoRA adapter is merged into its base on loading.
     tokenizer_name: str | None = None  # Hub id or folder of the tokenizer, if not the model's own.
     model_revision: str | None = None  # Branch, tag or commit of the model on the Hub.
     attn_implementation: str | None = None  # eager, sdpa, flash_attention_2, ... By default transformers chooses.
-    trust_remote_code: bool = False  # Run the code that comes with a model.
+    trust_remote_code: bool = False  # Allow the custom code that comes with a model to run.
 
     # Data
-    dataset_name: str = ""  # Hub id, folder, or a .jsonl .json .csv .tsv .parquet or .txt file, perhaps compressed.
+    dataset_name: str = ""  # Hub id, folder, or a .jsonl .json .csv .tsv .parquet or .txt file (may be compressed).
     dataset_config: str | None = None  # Configuration of a Hub data set.
     dataset_train_split: str = "train"  # Split to train on. In a folder, a file's name is its split.
     dataset_eval_split: str | None = None  # By default `validation`, or else up to a tenth of the rows is held out.
-    eval_dataset_name: str | None = None  # A separate source to evaluate on.
-    dataset_num_proc: int = 1  # Processes that tokenise.
+    eval_dataset_name: str | None = None  # A separate data set to evaluate on.
+    dataset_num_proc: int = 1  # Number of processes for tokenising.
     columns: tuple[str, ...] = ()  # NEW=OLD ...: rename columns. OLD may be nested, as in prompt=prompt.text.
-    preprocess: str | None = None  # FILE.py:FUNC, run after --columns: a row in, a row out, or None to drop it.
+    preprocess: str | None = None  # FILE.py:FUNC, run after --columns. It returns the new row, or None to drop it.
 
     # Reward
-    reward_model_path: str | None = None  # Any sequence classifier, such as the output of reward_model.py.
+    reward_model_path: str | None = None  # A sequence classifier. With --reward_fn too, the scores add up.
     reward_label: str | None = None  # For a classifier with several classes: the one whose raw logit is the score.
     reward_input: Literal["full", "response", "pair"] = "full"  # Prompt + response, response alone, or two segments.
-    reward_fn: str | None = None  # FILE.py:FUNC, called with prompts=, responses= and other columns. Scores add up.
+    reward_fn: str | None = None  # FILE.py:FUNC, called with prompts=, responses= and the other columns as keywords.
     missing_eos_penalty: float | None = None  # Subtract this from the score of a response that never stopped.
-    missing_eos_score: float | None = None  # Or replace that score by this.
+    missing_eos_score: float | None = None  # Or give a response that never stopped this score.
     whiten_rewards: bool = False  # Scale the per-token rewards to variance 1, keeping their mean.
-    ref_model_path: str | None = None  # The reference of the KL penalty. By default, the policy as it begins.
+    ref_model_path: str | None = None  # The reference of the KL penalty. By default, the initial policy.
 
     # Rollout
     total_episodes: int = 1_000_000  # Responses to train on, rounded up to whole batches. 0 only evaluates.
-    batch_size: int = 512  # Episodes per step, over all processes.
-    response_length: int = 53  # Most tokens in a response.
+    batch_size: int = 512  # Responses per step, summed over all processes.
+    response_length: int = 53  # Maximum tokens in a response.
     min_response_length: int | None = None  # Make that limit random, from this up to --response_length.
-    max_prompt_length: int | None = None  # Drop longer prompts. By default, the context less --response_length.
+    max_prompt_length: int | None = None  # Drop longer prompts. By default, the context minus --response_length.
     prompt_prefix_tokens: tuple[int, int] | None = None  # MIN MAX: cut each text to a random length, as the prompt.
-    temperature: float = 0.7  # Divides the logits in sampling and in every log-prob.
+    temperature: float = 0.7  # Sampling temperature. It also applies to every log-prob.
     stop_token: str = "eos"  # Stop at EOS (`eos`), at EOS or a given token (its text), or never (`none`).
 
     # Update
-    num_ppo_epochs: int = 4  # Passes over each batch.
-    num_mini_batches: int = 1  # Optimiser steps per pass.
+    num_ppo_epochs: int = 4  # How many times to train on each batch.
+    num_mini_batches: int = 1  # Optimiser steps per PPO epoch.
     kl_coef: float = 0.05  # Beta, the weight of the KL penalty.
     kl_target: float | None = None  # Adapt beta to hold the KL per response at this many nats.
     kl_horizon: int = 10_000  # Episodes over which beta adapts.
     gamma: float = 1.0  # Discount per token.
     lam: float = 0.95  # GAE's lambda.
-    cliprange: float = 0.2  # How far the probability ratio may leave 1.
-    cliprange_value: float = 0.2  # How far a value may leave its estimate at sampling time.
+    cliprange: float = 0.2  # PPO clips the probability ratio to within this of 1.
+    cliprange_value: float = 0.2  # The value loss clips a value to within this of its old estimate.
     vf_coef: float = 0.1  # Weight of the value loss.
     value_model_path: str | None = None  # A separate critic. Stiennon et al. start it from the reward model.
     num_shared_layers: int = 0  # Freeze the embeddings and this many layers, and share them with the reference.
@@ -126,33 +128,33 @@ class Args:
     # Optimiser (AdamW)
     learning_rate: float = 3e-6  # Peak learning rate.
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"  # Linear and cosine decay to 0.
-    warmup_steps: int = 0  # Steps over which the rate rises to its peak.
+    warmup_steps: int = 0  # Steps over which the learning rate rises to its peak.
     weight_decay: float = 0.0  # Decoupled weight decay, on matrices only.
     adam_epsilon: float = 1e-5  # As in the papers' code. PyTorch's default is 1e-8.
     max_grad_norm: float = 0.0  # Clip the gradient to this norm. 0 does not clip.
-    seed: int = 0  # Decides all that is random.
+    seed: int = 0  # Seed of all random numbers.
 
     # Memory and speed
-    micro_batch_tokens: int | None = None  # Tokens per pass, by default what fits. It does not change the result.
+    micro_batch_tokens: int | None = None  # Tokens per micro-batch, by default what fits. Lower it to save memory.
     dtype: Literal["float32", "bfloat16", "bfloat16-pure"] | None = None  # bfloat16 is autocast, the default on GPUs.
-    compile: bool = False  # Compile the layers for training, and on CUDA record the sampling step and replay it.
-    gradient_checkpointing: bool = False  # Recompute each layer's activations in backward.
+    compile: bool = False  # Use torch.compile for training, and a CUDA graph for sampling.
+    gradient_checkpointing: bool = False  # Save memory by recomputing activations in the backward pass.
     use_peft: bool = False  # Train LoRA adapters instead of all weights.
     lora_r: int = 16  # Rank of the adapters.
     lora_alpha: int = 32  # Adapters are scaled by alpha / r.
     lora_target_modules: tuple[str, ...] = ()  # Modules to adapt. By default, all linear layers but the output head.
     load_in_4bit: bool = False  # With --use_peft, hold the frozen weights in NF4.
-    load_in_8bit: bool = False  # Or hold them in int8.
+    load_in_8bit: bool = False  # With --use_peft, hold the frozen weights in int8.
     fsdp: bool = False  # Under torchrun, shard the weights with FSDP2 instead of copying them with DDP.
 
     # Evaluation and output
-    eval_samples: int = 128  # Most rows to evaluate on. 0 turns evaluation off.
-    eval_steps: int = 0  # Evaluate every so many steps, as well as at the end.
+    eval_samples: int = 128  # Evaluate on at most this many rows. 0 turns evaluation off.
+    eval_steps: int = 0  # Evaluate every N steps, as well as at the end.
     output_dir: str = ""  # A new or empty folder. By default, a new one under runs/.
-    save_steps: int = 100  # Replace the checkpoint every so many steps, and at the end. 0 writes none.
-    export_steps: int = 0  # Every so many steps, also save the model in step-N/.
-    resume: bool = False  # Go on from the checkpoint in --output_dir.
-    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()  # Trackers, beside metrics.jsonl.
+    save_steps: int = 100  # Replace the checkpoint every N steps, and at the end. 0 writes none.
+    export_steps: int = 0  # Also save the model every N steps, in step-N/.
+    resume: bool = False  # Continue from the checkpoint in --output_dir.
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()  # Log to these as well as to metrics.jsonl.
     push_to_hub: bool = False  # Upload the model with a model card. A new repository is private.
     hub_model_id: str | None = None  # USER/NAME on the Hub. By default, the name of --output_dir.
 
@@ -190,9 +192,9 @@ def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
 
 def whiten(x: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
     """Variance 1 and mean 0 (or the mean it had) over the real tokens."""
-    mean = masked_mean(x, mask)
-    whitened = (x - mean) * (masked_variance(x, mask) + 1e-8).rsqrt()
-    return torch.where(mask, whitened + mean if keep_mean else whitened, 0)
+    shifted = x - x[mask][0]  # equal numbers become exactly 0. Their mean would round, and that would be blown up
+    whitened = (shifted - masked_mean(shifted, mask)) * (masked_variance(shifted, mask) + 1e-8).rsqrt()
+    return torch.where(mask, whitened + masked_mean(x, mask) if keep_mean else whitened, 0)
 
 
 def clipped_policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cliprange: float) -> Tensor:
@@ -221,7 +223,7 @@ class Batch(NamedTuple):
 
     ids: Tensor  # (B, L): prompt and response, less the last token, which predicts nothing
     targets: Tensor  # (N,): the response tokens. The next two are (row, column) indices, each (N,)
-    predictors: tuple[Tensor, Tensor]  # where in `ids` the token before each target stands
+    predictors: tuple[Tensor, Tensor]  # where in `ids` the token before each target is
     cells: tuple[Tensor, Tensor]  # where in (B, T) each target belongs
     width: int  # T, of the whole rollout
 
@@ -230,7 +232,7 @@ class Batch(NamedTuple):
         return x.new_zeros(len(self.ids), self.width).index_put(self.cells, x)
 
 
-def collate(prompts: list[list[int]], responses: list[list[int]], indices: list[int]) -> Batch:
+def collate(prompts: list[Ids], responses: list[Ids], indices: list[int]) -> Batch:
     ids = pad([prompts[i] + responses[i][:-1] for i in indices])
     targets = tensor([token for i in indices for token in responses[i]])
     b, t = tensor([(b, t) for b, i in enumerate(indices) for t in range(len(responses[i]))]).T
@@ -258,7 +260,7 @@ class Policy(nn.Module):
         hidden = hidden[batch.predictors]  # (N, D): the state before each token, from which its value comes too
         head = self.lm.get_output_embeddings()
         if self.fused:  # the same numbers as below, without ever storing the (N, V) logits
-            options: dict[str, Any] = {"temperature": temperature, "softcap": self.softcap}
+            options: dict = {"temperature": temperature, "softcap": self.softcap}
             logprobs, entropy = token_logprobs(hidden, head.weight, batch.targets, head.bias, **options)
         else:
             distribution = (outputs.logits[batch.predictors].float() / temperature).log_softmax(1)  # (N, V)
@@ -284,7 +286,7 @@ class Policy(nn.Module):
         return outputs.hidden_states[-1], outputs
 
     def head_values(self, hidden: Tensor) -> Tensor:
-        """Zeros if the critic is a separate model, whose values take a pass of their own."""
+        """Zeros if the critic is a separate model, whose values need a forward pass of their own."""
         return (self.value_head(hidden)[:, 0] if self.value_head else hidden.new_zeros(len(hidden))).float()
 
     def critic_values(self, batch: Batch) -> Tensor:
@@ -304,7 +306,7 @@ def sample(decoder: "Decoder", budgets: Tensor, uniforms: Tensor, stop_ids: Tens
     tokens = torch.zeros_like(uniforms, dtype=torch.long)
     logprobs, values = torch.zeros_like(uniforms), torch.zeros_like(uniforms)
     mask = torch.zeros_like(uniforms, dtype=torch.bool)
-    going = budgets > 0  # (B,): has the episode more to say?
+    going = budgets > 0  # (B,): is the response still going?
     for t in range(uniforms.shape[1]):
         rows = decoder.rows  # the episodes still in the KV cache, of which some may have finished
         logits, value = decoder.predict()  # (rows, V) and (rows,)
@@ -325,46 +327,46 @@ def sample(decoder: "Decoder", budgets: Tensor, uniforms: Tensor, stop_ids: Tens
 
 
 class Rollout(NamedTuple):
-    """A batch of episodes as the policy played them."""
+    """A batch of episodes as the policy sampled them."""
 
-    prompts: list[list[int]]
-    responses: list[list[int]]
-    texts: list[dict[str, str]]  # the two above, decoded
+    prompts: list[Ids]
+    responses: list[Ids]
+    texts: list[dict]  # the two above, decoded
     mask: Tensor  # (B, T), like the next three, which are 0 where it is false
     logprobs: Tensor
     kl: Tensor
     values: Tensor
     scores: Tensor  # (B,), like the rest
     stopped: Tensor
-    scores_by_source: dict[str, Tensor]
+    scores_by_source: Tensors
 
 
 def roll_out(models: "Models", episodes: list["Episode"], report: "Report", args: Args) -> Rollout:
     # 1. `sample` a response to each prompt. A value head gives its values on the way.
-    with report.clock("sample"):
-        tokens, logprobs, values, mask = sample_in_passes(models, episodes, args)
-        prompts = [episode.prompt_ids for episode in episodes]
-        responses = [row[:length] for row, length in zip(tokens.tolist(), mask.sum(1).tolist())]
-        stopped = (torch.isin(tokens, models.stop_ids) & mask).any(1)
+    tokens, logprobs, values, mask = sample_in_chunks(models, episodes, args)
+    prompts = [episode.prompt_ids for episode in episodes]
+    responses = [row[:length] for row, length in zip(tokens.tolist(), mask.sum(1).tolist())]
+    stopped = (torch.isin(tokens, models.stop_ids) & mask).any(1)
+    report.end_phase("sample")
 
     # 2. Score it: by the reward model, as (logit - score_mean) / score_std, by the reward function, or by their sum.
-    with report.clock("score"):
-        texts = [decode(models, episode, response) for episode, response in zip(episodes, responses)]
-        by_source = {name: scorer(episodes, texts) for name, scorer in models.scorers.items()}
-        scores = apply_missing_eos_rule(torch.stack([*by_source.values()]).sum(0), stopped, args)
+    texts = [decode(models, episode, response) for episode, response in zip(episodes, responses)]
+    by_source = {name: scorer(episodes, texts) for name, scorer in models.scorers.items()}
+    scores = apply_missing_eos_rule(torch.stack([*by_source.values()]).sum(0), stopped, args)
+    report.end_phase("score")
 
     # 3. Ask the reference for its log-probs at the same temperature, and a separate critic for its values.
-    with report.clock("reference"):
-        ref_logprobs = per_token(models.reference, prompts, responses, models.tokens_per_pass, args)
-        kl = kl_estimate(logprobs, ref_logprobs)
-        if args.value_model_path:
-            values = per_token(models.policy.critic_values, prompts, responses, models.tokens_per_pass, args)
+    ref_logprobs = per_token(models.reference, prompts, responses, models.tokens_per_pass, args)
+    kl = kl_estimate(logprobs, ref_logprobs)
+    if args.value_model_path:
+        values = per_token(models.policy.critic_values, prompts, responses, models.tokens_per_pass, args)
+    report.end_phase("reference")
     return Rollout(prompts, responses, texts, mask, logprobs, kl, values, scores, stopped, by_source)
 
 
 def train(run: "Run", models: "Models", data: "Data", args: Args) -> None:
     if run.step == 0:
-        evaluate(run, models, data, "initial", args.kl_coef, args)
+        evaluate(run, models, data, "initial" if run.total_steps else "eval", args.kl_coef)
     for step in run.steps():  # which sets each step's learning rate
         kl_coef, report = run.state["kl_coef"], Report()
         old = roll_out(models, next_episodes(data.train, step, args), report, args)  # steps 1 to 3
@@ -386,7 +388,7 @@ def train(run: "Run", models: "Models", data: "Data", args: Args) -> None:
         for minibatch in minibatches(step, args):
             lengths = {i: len(old.prompts[i]) + len(old.responses[i]) for i in minibatch}
             token_count = sum(len(old.responses[i]) for i in minibatch)
-            for indices, weight in run.passes(lengths):  # accumulation; `weight` undoes the mean over processes
+            for indices, weight in run.micro_batches(lengths):  # `weight` undoes the mean over processes
                 batch, rows = collate(old.prompts, old.responses, indices), tensor(indices)
                 with autocast(args):  # run.model is the policy, in DDP under torchrun
                     logprobs, entropy, values = run.model(batch, args.temperature)  # the entropy has no gradient
@@ -395,7 +397,7 @@ def train(run: "Run", models: "Models", data: "Data", args: Args) -> None:
                 loss = policy_loss + args.vf_coef * value_loss
                 share = old.mask[rows] * (weight / token_count)  # each token's share of the minibatch's mean
                 (loss * share).sum().backward()
-                report.add_losses(share, loss=loss, policy=policy_loss, value=value_loss)
+                report.add(share, {"train/loss": loss, "loss/policy_avg": policy_loss, "loss/value_avg": value_loss})
                 report.add_policy(share, logprobs - old.logprobs[rows], advantages[rows], entropy, args.cliprange)
             report.end_update(grad_norm=clip_gradient(run.model, args))
             run.optimizer.step()
@@ -407,11 +409,11 @@ def train(run: "Run", models: "Models", data: "Data", args: Args) -> None:
             run.state["kl_coef"] = adapt_kl_coef(kl_coef, kl, args.kl_target, args.batch_size, args.kl_horizon)
 
         # 8. Now and then, see how it does on prompts that it does not train on.
-        run.metrics |= report.summary(old, step, kl_coef)
-        run.metrics["val/explained_variance"] = explained_variance(old.values, returns, old.mask)
+        run.metrics |= response_means(old, kl_coef, "objective") | report.summary(run, old, returns)
+        run.metrics |= {"episode": step * args.batch_size, "objective/kl_coef": kl_coef}
         try:
             if run.due(args.eval_steps):
-                evaluate(run, models, data, "eval", kl_coef, args)
+                evaluate(run, models, data, "eval", kl_coef)
         finally:
             run.end_step()  # logs and saves, even if the evaluation fails
 
@@ -422,7 +424,6 @@ def main(args: Args) -> None:
         config = load_config(args.model_name_or_path, args)
         tokenizer = load_tokenizer(args.tokenizer_name or args.model_name_or_path, args)
         generation = generation_config(config, tokenizer, args)
-        check_models(config, tokenizer, args)
         encode = partial(encode_row, config, tokenizer, prompt_limit(config, tokenizer, args), args)
         data = on_main(lambda: load_data(find_prompts, encode, hold_out_rows, args))
         say(f"First prompt: {tokenizer.decode(data.train[0]['ids'])}⟦the response is trained⟧")
@@ -432,18 +433,18 @@ def main(args: Args) -> None:
         steps = math.ceil(args.total_episodes / args.batch_size)
         run = Run(models.policy, data, steps, models.tokens_per_pass, save, args)
         run.state.setdefault("kl_coef", args.kl_coef)
-        if run.total_steps:
+        try:
             train(run, models, data, args)
-        else:
-            evaluate(run, models, data, "eval", args.kl_coef, args)
-            run.end_step()
-        run.close()
+        finally:  # --reward_fn runs between updates and fails in all processes together, so the weights can be saved
+            if getattr(models.scorers.get("reward_fn_score"), "is_unfinished", False) and run.state["step"]:
+                save_checkpoint(run)
+                say(f"Saved step {run.state['step']}. Once --reward_fn is fixed, {how_to_resume(args)}")
 
 
-# ---- Sampling and scoring in passes, with a KV cache ----
+# ---- Sampling with a KV cache ----
 
 
-def per_token(model: Callable[[Batch], Tensor], prompts: list, responses: list, budget: int, args: Args) -> Tensor:
+def per_token(model: Callable, prompts: list, responses: list, budget: int, args: Args) -> Tensor:
     """A model's number at each response token, (B, T), in micro-batches and without gradients."""
     sizes = [len(prompt) + len(response) for prompt, response in zip(prompts, responses)]
     return infer(lambda rows: [model(collate(prompts, responses, rows))], sizes, budget, args)[0]
@@ -455,7 +456,7 @@ class KVCache(transformers.DynamicCache):
         return super().update(keys.to(values.dtype), values, *args, **kwargs)
 
 
-def new_cache(lm: Model) -> dict[str, Any]:
+def new_cache(lm: Model) -> dict:
     """An empty cache under the model's keyword for it, or nothing if the model makes a kind of its own."""
     if lm.is_remote_code() or not lm._supports_default_dynamic_cache():
         return {}
@@ -466,7 +467,7 @@ def new_cache(lm: Model) -> dict[str, Any]:
 class Decoder:
     """The policy, reading its prompts and then a token at a time. The cache grows, and finished rows leave it."""
 
-    def __init__(self, policy: Policy, prompts: list[list[int]]) -> None:
+    def __init__(self, policy: Policy, prompts: list[Ids]) -> None:
         self.policy, self.caches, self.rows = policy, new_cache(policy.lm), tensor(range(len(prompts)))
         self.ids = pad([prompt[::-1] for prompt in prompts]).flip(1)  # padded on the left
         self.mask = pad([[1] * len(prompt) for prompt in prompts]).flip(1)
@@ -493,7 +494,7 @@ class Decoder:
 class RecordedDecoder(Decoder):
     """The same in fixed shapes, written in place. On CUDA its step is recorded once, and replayed in one launch."""
 
-    def __init__(self, policy: Policy, prompts: list[list[int]], response_length: int) -> None:
+    def __init__(self, policy: Policy, prompts: list[Ids], response_length: int) -> None:
         super().__init__(policy, prompts)
         self.calls = 0
         self.mask = nn.functional.pad(self.mask, (0, response_length), value=1)  # the causal mask hides these at first
@@ -515,11 +516,14 @@ class RecordedDecoder(Decoder):
         self.ids, self.positions = self.ids[:, -1:].copy_(token), self.positions[:, -1:].add_(1)
 
     def keep(self, going: Tensor) -> None:
-        """Finished rows go on, so that the shapes stay."""
+        """Finished rows stay in the batch, so that the shapes do not change."""
 
 
 def can_record(lm: Model, args: Args) -> bool:
     """A recorded step must not wait for the device or for other processes, and has only plain attention layers."""
+    for name, module in lm.named_modules():  # routing to experts and these kinds of RoPE branch on a tensor's value
+        if "expert" in name or re.search("dynamic|longrope", str(getattr(module, "rope_type", ""))):
+            return False
     kinds = {type(layer).__name__ for kv in new_cache(lm).values() for layer in kv.layers}
     is_plain = bool(kinds) and kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"} and lm._can_compile_fullgraph
     return is_plain and lm.config._attn_implementation == "sdpa" and not (args.fsdp or args.load_in_8bit)
@@ -534,7 +538,7 @@ def sampling_bytes(lm: Model, lengths: list[int], args: Args) -> list[int]:
     return [length * bytes_per_token + 20 * config.vocab_size for length in lengths]
 
 
-def sample_in_passes(models: "Models", episodes: list["Episode"], args: Args) -> list[Tensor]:
+def sample_in_chunks(models: "Models", episodes: list["Episode"], args: Args) -> list[Tensor]:
     """`sample`, for as many episodes at a time as fit. The results are as wide as the longest response."""
     policy = models.policy
     is_recorded = args.compile and can_record(policy.lm, args)
@@ -547,9 +551,9 @@ def sample_in_passes(models: "Models", episodes: list["Episode"], args: Args) ->
 
     sizes = sampling_bytes(policy.lm, [len(episode.prompt_ids) + args.response_length for episode in episodes], args)
     with gathered(policy):
-        tokens, logprobs, values, mask = infer(play, sizes, models.sampling_room, args)
-    longest = int(mask.sum(1).max())
-    return [x[:, :longest] for x in (tokens, logprobs, values, mask)]
+        results = infer(play, sizes, models.sampling_room, args)
+    longest = int(results[-1].sum(1).max())  # the last of them is the mask
+    return [x[:, :longest] for x in results]
 
 
 @contextmanager
@@ -568,13 +572,27 @@ def gathered(policy: Policy) -> Iterator[None]:
 # ---- Scores ----
 
 
-def decode(models: "Models", episode: "Episode", response: list[int]) -> dict[str, str]:
-    """A response keeps all tokens but EOS. It is decoded behind its prompt: alone, it could lose a leading space."""
+def decode(models: "Models", episode: "Episode", response: Ids) -> dict:
+    """A response keeps all tokens but EOS. It is decoded after its prompt: alone, it could lose a leading space."""
     tokenizer, words = models.tokenizer, [token for token in response if token not in models.eos_ids]
-    before, whole = tokenizer.decode(episode.prompt_ids), tokenizer.decode(episode.prompt_ids + words)
-    is_text = isinstance(episode.prompt, str)
-    prompt = episode.prompt if is_text else tokenizer.decode(episode.prompt_ids, skip_special_tokens=True)
+    before, whole = text_of(tokenizer, episode.prompt_ids), text_of(tokenizer, episode.prompt_ids + words)
+    prompt = episode.prompt
+    if not isinstance(prompt, str):  # if it ends in the middle of a character, that character goes to the response
+        prompt = text_of(tokenizer, episode.prompt_ids, skip_special_tokens=True).removesuffix("�")
     return {"prompt": prompt, "response": whole[common_length(before, whole) :]}
+
+
+def text_of(tokenizer: Tokenizer, ids: Ids, skip_special_tokens: bool = False) -> str:
+    """Llama 2's tokenizer loses a whole run of byte tokens to one broken character, so that is replaced first."""
+    zero, repaired = tokenizer.convert_tokens_to_ids("<0x00>"), []
+    has_bytes = zero != tokenizer.unk_token_id
+    for is_byte, run in groupby(ids, key=lambda token: has_bytes and 0 <= token - zero < 256):
+        if is_byte:
+            text = bytes(token - zero for token in run).decode(errors="replace")
+            repaired += [zero + byte for byte in text.encode()]
+        else:
+            repaired += run
+    return tokenizer.decode(repaired, skip_special_tokens)
 
 
 def as_score(logits: Tensor, config: Config) -> Tensor:
@@ -585,84 +603,96 @@ class ModelScorer:
     """Scores from a classifier that reads text as it was trained to. A text that is too long keeps its end."""
 
     def __init__(self, path: str, policy_tokenizer: Tokenizer, args: Args) -> None:
-        self.args, self.policy_tokenizer, self.tokens_per_pass = args, policy_tokenizer, 0
-        config, self.tokenizer = load_config(path, args), load_tokenizer(path, args)
+        config, tokenizer = load_config(path, args), load_tokenizer(path, args)
+        if args.reward_label is None and config.id2label == {0: "LABEL_0", 1: "LABEL_1"}:  # the default, if it has none
+            config.num_labels = 1
+        labels = {key: i for i, name in config.id2label.items() for key in (name, str(i))}
+        self.label = labels.get(args.reward_label or ("0" if config.num_labels == 1 else None))
+        require(self.label is not None, f"choose the reward model's class with --reward_label: one of {list(labels)}")
         options = storage(args, frozen=True, llm_int8_skip_modules=CLASSIFIER_HEADS)
-        model, fresh = load_classifier(path, config, args, **options)
-        require(not fresh, f"{path} has no trained {min(fresh, default='')}: train it with reward_model.py")
-        self.model = placed(model.requires_grad_(False), args)
-        self.label, self.limit = reward_label(config, args), classifier_context(config, self.tokenizer)
+        model, fresh, headless = load_classifier(path, config, args, **options)
+        advice = "If it has two classes, give --reward_label LABEL_0 or LABEL_1. Else train it with reward_model.py"
+        require(not fresh, f"--reward_model_path {headless}. {advice}")
+        self.model, self.config, self.tokenizer = placed(model.requires_grad_(False), args), model.config, tokenizer
+        self.args, self.policy_tokenizer, self.budget, self.say_once = args, policy_tokenizer, 0, cache(say)
+        self.limit, tokenizer.truncation_side = context_length(config, tokenizer), "left"
         self.pad_id = getattr(config.get_text_config(), "pad_token_id", None)
-        self.same_tokens = policy_tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
-        self.tokenizer.truncation_side = "left"
+        self.is_foreign = not policy_tokenizer.get_vocab().items() <= tokenizer.get_vocab().items()
 
     def __call__(self, episodes: list["Episode"], texts: list[dict]) -> Tensor:
-        with explained("the reward model cannot read a prompt (mend such rows with --preprocess)"):
-            inputs = [self.encode(episode, text) for episode, text in zip(episodes, texts)]
-        sizes = [len(row["input_ids"]) for row in inputs]
-        return infer(lambda rows: [self.classify([inputs[i] for i in rows])], sizes, self.tokens_per_pass, self.args)[0]
+        with explained("the reward model cannot read a prompt (fix such rows with --preprocess)"):
+            inputs = [*map(self.encode, episodes, texts)]
+        sizes, budget = [len(row["input_ids"]) for row in inputs], self.budget
+        if max(sizes) >= self.limit:
+            self.say_once(f"warning: texts are cut to their last {self.limit} tokens, the most the reward model reads")
+        if self.config.is_encoder_decoder and len({x["input_ids"].count(self.config.eos_token_id) for x in inputs}) > 1:
+            budget = 1  # BART and T5 take a batch only if its texts have equally many EOS tokens
+        return infer(lambda rows: [self.classify([inputs[i] for i in rows])], sizes, budget, self.args)[0]
 
-    def encode(self, episode: "Episode", text: dict) -> dict[str, list[int]]:
-        prompt = episode.prompt or self.policy_tokenizer.decode(
-            episode.prompt_ids, skip_special_tokens=not self.same_tokens
-        )
+    def encode(self, episode: "Episode", text: dict) -> dict:
+        prompt = episode.prompt or text_of(self.policy_tokenizer, episode.prompt_ids, self.is_foreign).removesuffix("�")
         if self.args.reward_input == "pair":
             question = prompt if isinstance(prompt, str) else "\n\n".join(turn["content"] for turn in prompt)
             return self.tokenizer(question, text["response"], truncation=True, max_length=self.limit)
         prompt, reply = alike("" if self.args.reward_input == "response" else prompt, text["response"])
         ids = self.token_ids(prompt + reply, episode.columns)
-        ids = cut(ids, self.limit, "keep_end", framed=is_encoder(self.model.config))
+        start = int(is_encoder(self.config))  # an encoder's text also keeps its first token, such as [CLS]
+        ids = ids[:start] + ids[start:][start - self.limit :]
         return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
-    def token_ids(self, whole: Any, row: dict) -> list[int]:
-        config, tokenizer = self.model.config, self.tokenizer
+    def token_ids(self, whole: Any, row: dict) -> Ids:
+        config, tokenizer = self.config, self.tokenizer
         is_ours, is_decoder = hasattr(config, "score_mean"), not is_encoder(config)
         if isinstance(whole, str) and is_decoder and config.num_labels > 1:  # a classifier of bare text, without EOS
             return tokenizer.encode(whole) or [tokenizer.eos_token_id]
         if isinstance(whole, list) and not is_ours and CHAT_TEMPLATE not in tokenizer.chat_template:
-            return tokenize(tokenizer, chat(tokenizer, whole, row))  # all that its makers' template writes
+            return tokenize(tokenizer, chat(tokenizer, whole, row))  # everything that its own template writes
         if isinstance(whole, list) and is_decoder and tokenizer.chat_template == self.policy_tokenizer.chat_template:
             prompt = chat(tokenizer, whole[:-1], row, ask=True)  # the response has this template's form already
             reply = ended(whole[-1]["content"], turn_end(tokenizer)[:1])
             return tokenize(tokenizer, prompt) + tokenize(tokenizer, reply, after=prompt)
         try:
             return scored_ids(tokenizer, whole, row, encoder=not is_decoder)
-        except Unusable:  # its template cannot say all that the policy's can, such as tools: score what it can say
+        except Unusable:  # its template has no place for some of it, such as tools: score the rest
             return scored_ids(tokenizer, chat(tokenizer, whole, {}), row, encoder=not is_decoder)
 
     def classify(self, rows: list[dict]) -> Tensor:
         # transformers reads a decoder at its last token that is not the pad id. Where there is none, borrow one.
         spare_id = min(set(range(len(rows) + 1)) - {row["input_ids"][-1] for row in rows})
-        pad_id = self.model.config.get_text_config().pad_token_id = spare_id if self.pad_id is None else self.pad_id
+        pad_id = self.config.get_text_config().pad_token_id = spare_id if self.pad_id is None else self.pad_id
         inputs = {name: pad([row[name] for row in rows], pad_id if name == "input_ids" else 0) for name in rows[0]}
-        return as_score(self.model(**inputs).logits[:, self.label], self.model.config)
+        return as_score(self.model(**inputs).logits[:, self.label], self.config)
 
 
-def reward_label(config: Config, args: Args) -> int:
-    for index, name in config.id2label.items():
-        if args.reward_label in (name, str(index)) or (config.num_labels == 1 and args.reward_label is None):
-            return index
-    fail(f"choose the reward model's class with --reward_label: one of {list(config.id2label.values())}, or a number")
+class FunctionScorer:
+    """Scores from --reward_fn, which only the first process calls."""
 
+    def __init__(self, spec: str) -> None:
+        self.name, self.function, self.is_unfinished = f"--reward_fn {spec}", load_hook(spec), False
+        if hasattr(os, "fork"):  # it may start processes, and SIGTERM must end those at once
+            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
-def function_scorer(spec: str) -> Callable[[list["Episode"], list[dict]], Tensor]:
-    function = load_hook(spec)
-    if hasattr(os, "fork"):  # it may start processes, which must not inherit our patience with SIGTERM
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    def __call__(self, *batch: list) -> Tensor:
+        self.is_unfinished = True
+        scores = on_main(lambda: self.call(*batch))
+        self.is_unfinished = False
+        return tensor(scores)
 
-    def call(episodes: list[Episode], texts: list[dict]) -> list[float]:
+    def call(self, episodes: list["Episode"], texts: list[dict]) -> list[float]:
         names = {name for episode in episodes for name in episode.columns}
         columns = {name: [episode.columns.get(name) for episode in episodes] for name in names}
         columns |= {"prompts": [text["prompt"] for text in texts], "responses": [text["response"] for text in texts]}
-        result = function(**columns)
-        problem = f"--reward_fn {spec} must return a list of {len(texts)} finite numbers, not {result!s:.200}"
+        try:
+            inspect.signature(self.function, follow_wrapped=False).bind(**columns)
+        except TypeError as error:
+            fail(f"{self.name} is called with the keywords {sorted(columns)}: {error}. Take spare ones with **columns")
+        result = self.function(**columns)
+        problem = f"{self.name} must return a list of {len(texts)} finite numbers, not {result!s:.200}"
         require(isinstance(result, Iterable) and not isinstance(result, Mapping | Set | str), problem)
         with explained(problem):
             scores = [math.nan if score is None else float(score) for score in result]
         require(len(scores) == len(texts) and all(map(math.isfinite, scores)), problem)
         return scores
-
-    return lambda episodes, texts: tensor(on_main(lambda: call(episodes, texts)))
 
 
 # ---- Metrics ----
@@ -672,95 +702,80 @@ class Report:
     """The timings of one step, and the statistics of its updates as means per token."""
 
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self.sums: dict[str, Any] = defaultdict(float)  # of the update in hand
-        self.updates: list[dict[str, float]] = []
+        self.clock = time.perf_counter()
+        self.seconds: dict = {}
+        self.sums: dict = defaultdict(float)  # of the current update
+        self.updates: list[dict] = []
 
-    @contextmanager
-    def clock(self, phase: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.last_phase_end = time.perf_counter()
-        self.seconds[f"time/{phase}"] = self.last_phase_end - began
+    def end_phase(self, name: str) -> None:
+        began, self.clock = self.clock, time.perf_counter()
+        self.seconds[f"time/{name}"] = self.clock - began
 
-    def add(self, share: Tensor, statistics: dict[str, Tensor]) -> None:
+    def add(self, share: Tensor, statistics: Tensors) -> None:
         for name, x in statistics.items():
             self.sums[name] += (x.detach() * share).sum()
 
-    def add_losses(self, share: Tensor, loss: Tensor, **terms: Tensor) -> None:
-        self.add(share, {"train/loss": loss} | {f"loss/{name}_avg": term for name, term in terms.items()})
-
-    @torch.no_grad()
     def add_policy(self, share: Tensor, log_ratio: Tensor, advantages: Tensor, entropy: Tensor, clip: float) -> None:
         ratio = log_ratio.exp()
-        statistics = {
-            "policy/approxkl_avg": 0.5 * log_ratio**2,
-            "policy/clipfrac_avg": ratio.clamp(1 - clip, 1 + clip) * advantages < ratio * advantages,
-            "policy/entropy_avg": entropy,
-            "policy/logprob_gap": log_ratio.abs(),
-            "val/ratio": ratio,
-        }
-        self.add(share, statistics)
+        is_clipped = ratio.clamp(1 - clip, 1 + clip) * advantages < ratio * advantages
+        self.add(share, {"policy/approxkl_avg": 0.5 * log_ratio**2, "policy/clipfrac_avg": is_clipped})
+        self.add(share, {"policy/entropy_avg": entropy, "policy/logprob_gap": log_ratio.abs(), "val/ratio": ratio})
 
     def end_update(self, grad_norm: float) -> None:
         means = mean_over_processes(torch.stack([*self.sums.values()])).tolist()
         self.updates.append(dict(zip(self.sums, means)) | {"train/grad_norm": grad_norm})
         self.sums.clear()
 
-    def summary(self, rollout: Rollout, step: int, kl_coef: float) -> dict[str, float]:
+    def summary(self, run: "Run", old: Rollout, returns: Tensor) -> dict:
         metrics = {name: float(np.mean([update[name] for update in self.updates])) for name in self.updates[0]}
         gap = metrics["policy/logprob_gap"] = self.updates[0]["policy/logprob_gap"]  # before any weight has moved
-        if step == 1 and gap > 0.03:
-            cause = "bf16 rounding (try --dtype float32), or a recurrent model that misreads padding or its cache"
-            say(f"warning: sampling and training disagree by {gap:.2g} nats a token. The likely cause is {cause}")
-        metrics["time/optimise"] = time.perf_counter() - self.last_phase_end
-        metrics |= {"episode": step * len(rollout.prompts), "objective/kl_coef": kl_coef}
-        return response_means(rollout, kl_coef, "objective") | metrics | self.seconds
+        if run.step == 1 and gap > 0.03:
+            causes = "bf16 rounding (try --dtype float32), long RoPE past its original context, or a recurrent model"
+            say(f"warning: sampling and training disagree by {gap:.2g} nats per token. Likely causes are {causes}")
+        for source, scores in old.scores_by_source.items():
+            seen = run.state[source] = [*{*run.state.get(source, []), *scores.tolist()}][:2]
+            if len(seen) == 1 and run.due(10):
+                say(f"warning: {source} has been a constant {seen[0]:g} for every response, so it teaches nothing")
+        self.end_phase("optimise")
+        unexplained = masked_variance(returns - old.values, old.mask) / (masked_variance(returns, old.mask) + 1e-8)
+        return metrics | self.seconds | {"val/explained_variance": 1 - unexplained.item()}
 
 
-def response_means(rollout: Rollout, kl_coef: float, prefix: str) -> dict[str, float]:
-    kl = rollout.kl.sum(1)
-    rows = {
-        "scores": rollout.scores,
-        "kl": kl,
-        "rlhf_reward": rollout.scores - kl_coef * kl,
-        "entropy": -rollout.logprobs.sum(1),
-        "stop_rate": rollout.stopped,
-        "response_length": rollout.mask.sum(1),
-    } | rollout.scores_by_source
-    return {f"{prefix}/{name}": x for name, x in zip(rows, torch.stack([*rows.values()]).mean(1).tolist())}
+def response_means(rollout: Rollout, kl_coef: float, prefix: str) -> dict:
+    scores, kl = rollout.scores, rollout.kl.sum(1)
+    rows = {"scores": scores, "kl": kl, "rlhf_reward": scores - kl_coef * kl, "entropy": -rollout.logprobs.sum(1)}
+    rows |= {"stop_rate": rollout.stopped, "response_length": rollout.mask.sum(1)} | rollout.scores_by_source
+    return {f"{prefix}/{name}": x.float().mean().item() for name, x in rows.items()}
 
 
-def explained_variance(values: Tensor, returns: Tensor, mask: Tensor) -> float:
-    return 1 - (masked_variance(returns - values, mask) / (masked_variance(returns, mask) + 1e-8)).item()
-
-
-def evaluate(run: "Run", models: "Models", data: "Data", prefix: str, kl_coef: float, args: Args) -> None:
-    if len(data.eval):
-        rollout = roll_out(models, draw_episodes(data.eval, 0, args), Report(), args)  # the same draws each time
-        run.metrics |= response_means(rollout, kl_coef, prefix)
-        run.log.samples(run.step, [text | {"score": x} for text, x in zip(rollout.texts, rollout.scores.tolist())])
+def evaluate(run: "Run", models: "Models", data: "Data", prefix: str, kl_coef: float) -> None:
+    if data.eval:
+        new = roll_out(models, draw_episodes(data.eval, 0, run.args), Report(), run.args)  # always the same draws
+        run.metrics |= response_means(new, kl_coef, prefix)
+        for text, score, kl, ids, stopped in zip(new.texts, new.scores, new.kl.sum(1), new.responses, new.stopped):
+            text |= {"score": float(score), "kl": round(float(kl), 4), "length": len(ids), "stopped": bool(stopped)}
+        run.log_samples(new.texts)
 
 
 # ---- Setting the models up ----
 
-CLASSIFIER_HEADS = ["score", "classifier", "pre_classifier", "pooler"]
-LORA_FOR_CLASSIFIERS = {"task_type": "SEQ_CLS", "modules_to_save": CLASSIFIER_HEADS}
+CLASSIFIER_HEADS = ["score", "classifier", "pre_classifier", "pooler", "classification_head"]
 
 
 class Models(NamedTuple):
     tokenizer: Tokenizer
     policy: Policy
-    reference: Callable[[Batch], Tensor]
-    scorers: dict[str, Callable[[list["Episode"], list[dict]], Tensor]]
-    eos_ids: list[int]
+    reference: Callable  # gives a Batch's log-probs, (B, T)
+    scorers: dict  # by name. Each gives scores, (B,), for episodes and their texts
+    eos_ids: Ids
     stop_ids: Tensor
     tokens_per_pass: int
     sampling_room: int  # bytes
 
 
-def load_models(tokenizer: Tokenizer, eos_ids: list[int], args: Args) -> Models:
-    scorers: dict[str, Any] = {"reward_fn_score": function_scorer(args.reward_fn)} if args.reward_fn else {}
+def load_models(tokenizer: Tokenizer, eos_ids: Ids, args: Args) -> Models:
+    stop_ids = tensor(choose_stop_ids(tokenizer, eos_ids, args)).long()
+    scorers: dict = {"reward_fn_score": FunctionScorer(args.reward_fn)} if args.reward_fn else {}
     judge = ModelScorer(args.reward_model_path, tokenizer, args) if args.reward_model_path else None
     critic = load_critic(args.value_model_path, args) if args.value_model_path else None
     lm = placed(load_lm(args.model_name_or_path, args, **storage(args, frozen=args.use_peft)), args)
@@ -773,9 +788,10 @@ def load_models(tokenizer: Tokenizer, eos_ids: list[int], args: Args) -> Models:
     trained, frozen = [lm, critic] if critic else [lm], [reference, judge.model] if judge else [reference]
     tokens = tokens_per_pass(args, trained, frozen)
     room = tokens * sum(token_bytes(model, args) for model in trained)  # sampling may take what training does
-    if not args.micro_batch_tokens:
-        room = max(room, 2**30 if device().type in ("cpu", "mps") else free_bytes(trained + frozen, args))
-    say(f"Sampling in passes of up to {room / 1e9:.2g} GB")
+    if not args.micro_batch_tokens:  # or what is free, less the policy that FSDP gathers for it
+        whole = lm.num_parameters() * (4 if args.dtype == "float32" else 2) if args.fsdp else 0
+        room = max(2**30, free_bytes(trained + frozen, args) - whole if device().type == "cuda" else room)
+    say(f"Sampling may use up to {room / 1e9:.2g} GB at a time")
 
     distribute(policy, trained, args)
     fsdp.register_fsdp_forward_method(policy, "next_token")
@@ -783,7 +799,7 @@ def load_models(tokenizer: Tokenizer, eos_ids: list[int], args: Args) -> Models:
     if reference is not policy:
         distribute(reference, [reference.lm], args)
     if judge:
-        scorers["reward_model_score"], judge.tokens_per_pass = judge, tokens
+        scorers["reward_model_score"], judge.budget = judge, tokens
         distribute(judge.model, [judge.model], args)
 
     def ref_logprobs(batch: Batch) -> Tensor:
@@ -794,7 +810,6 @@ def load_models(tokenizer: Tokenizer, eos_ids: list[int], args: Args) -> Models:
         with rescale_adapter_scale(lm, 0):  # which turns the adapters off
             return policy(batch, args.temperature, with_critic=False)[0]
 
-    stop_ids = tensor(choose_stop_ids(tokenizer, eos_ids, args)).long()
     return Models(tokenizer, policy, ref_logprobs, scorers, eos_ids, stop_ids, tokens, room)
 
 
@@ -802,11 +817,12 @@ def load_critic(path: str, args: Args) -> Model:
     config = load_config(path, args)
     config.num_labels = 1
     options = storage(args, frozen=args.use_peft, llm_int8_skip_modules=CLASSIFIER_HEADS)
-    critic, fresh = load_classifier(path, config, args, **options)
+    critic, fresh, headless = load_classifier(path, config, args, **options)
     require(hasattr(critic, "score"), "--value_model_path must be a decoder with a `score` head, as reward models have")
-    if "score.weight" in fresh:
+    if fresh:
+        say(f"{headless}, so the critic gets a new head")
         nn.init.zeros_(critic.score.weight)
-    return make_trainable(placed(critic, args), args, **LORA_FOR_CLASSIFIERS)
+    return make_trainable(placed(critic, args), args, task_type="SEQ_CLS", modules_to_save=CLASSIFIER_HEADS)
 
 
 def make_reference(policy: Policy, args: Args) -> Policy:
@@ -817,36 +833,26 @@ def make_reference(policy: Policy, args: Args) -> Policy:
     if args.use_peft:
         return policy
     dtype = None if args.num_shared_layers else storage(args, frozen=True)["dtype"]  # shared layers bring their own
-    copies: dict[int, Any] = {id(policy.critic): None}  # deepcopy takes these in place of copies of its own
+    copies: dict = {id(policy.critic): None}  # deepcopy takes these in place of copies of its own
     for p in policy.lm.parameters():
         copies[id(p)] = nn.Parameter(p.detach().to(dtype=dtype, copy=True)) if p.requires_grad else p
     return deepcopy(policy, copies).requires_grad_(False)
 
 
-def choose_stop_ids(tokenizer: Tokenizer, eos_ids: list[int], args: Args) -> list[int]:
+def choose_stop_ids(tokenizer: Tokenizer, eos_ids: Ids, args: Args) -> Ids:
     if args.stop_token.lower() in ("eos", "none"):
         return eos_ids if args.stop_token.lower() == "eos" else []
-    ids = tokenize(tokenizer, args.stop_token.replace("\\n", "\n"))
-    is_known = ids != [tokenizer.unk_token_id] or args.stop_token == tokenizer.unk_token
-    require(len(ids) == 1 and is_known, f"--stop_token {args.stop_token!r} must be `eos`, `none` or one token")
+    text = args.stop_token.replace("\\n", "\n")
+    spellings = [tokenize(tokenizer, text, after) for after in ("", MARK)]  # alone, it can gain a leading space
+    ids = [x[0] for x in spellings if len(x) == 1 and (x[0] != tokenizer.unk_token_id or text == tokenizer.unk_token)]
+    require(ids, f"--stop_token {args.stop_token!r} must be `eos`, `none` or one token")
     return eos_ids + ids
-
-
-def check_models(config: Config, tokenizer: Tokenizer, args: Args) -> None:
-    """Refuse, before the data is prepared, what the models' configs show cannot work."""
-    choose_stop_ids(tokenizer, [], args)
-    layers = config.get_text_config().num_hidden_layers
-    require(args.num_shared_layers < layers, f"--num_shared_layers must be below the policy's {layers} layers")
-    if args.reward_model_path:
-        reward = load_config(args.reward_model_path, args)
-        is_lm = any(name.endswith(("CausalLM", "LMHeadModel", "MaskedLM")) for name in reward.architectures or [])
-        require(not is_lm, f"{args.reward_model_path} is a language model, not a reward model: see reward_model.py")
-        reward_label(reward, args)
 
 
 def prompt_limit(config: Config, tokenizer: Tokenizer, args: Args) -> int:
     """The most tokens in a prompt that policy, critic and reference can all read."""
-    context = context_length(config, tokenizer)
+    context, layers = context_length(config, tokenizer), config.get_text_config().num_hidden_layers
+    require(args.num_shared_layers < layers, f"--num_shared_layers must be below the policy's {layers} layers")
     for path in filter(None, [args.value_model_path, args.ref_model_path]):  # they read the policy's own tokens
         other, words = load_config(path, args), load_tokenizer(path, args)
         require(not is_encoder(other), f"{path} is a {other.model_type}: decoder-only models only")
@@ -855,9 +861,9 @@ def prompt_limit(config: Config, tokenizer: Tokenizer, args: Args) -> int:
         require(is_as_wide and has_words, f"{path}: its vocabulary is not the policy's. Give one of the same family")
         context = min(context, context_length(other, words))
     wanted = args.prompt_prefix_tokens[1] if args.prompt_prefix_tokens else args.max_prompt_length or 1
-    fits = wanted + args.response_length <= context
-    require(fits, f"prompt and response exceed the context of {context} tokens: lower --response_length")
-    return args.max_prompt_length or context - args.response_length
+    room = context - args.response_length
+    require(wanted <= room, f"prompt and response exceed the context of {context} tokens: lower --response_length")
+    return args.max_prompt_length or room
 
 
 # ---- Prompts and episodes ----
@@ -865,38 +871,38 @@ def prompt_limit(config: Config, tokenizer: Tokenizer, args: Args) -> int:
 ROW_FORMS = [("messages",), ("input_ids",), ("prompt",)]
 COLUMNS = {"messages", "input_ids", "attention_mask", "prompt"}
 OPTIONAL_COLUMNS = {"attention_mask"}
-FEATURES = {"ids": datasets.List(datasets.Value("int32"))}
-FEATURES |= {"prompt": datasets.Value("string"), "columns": datasets.Value("string")}  # as JSON
+FEATURES = {"ids": [Value("int32")], "prompt": Value("string"), "columns": Value("string")}  # the strings are JSON
 EPISODES, MINIBATCHES = 1, 2  # streams of random numbers, beside the data order's
 
 
 class Episode(NamedTuple):
-    prompt_ids: list[int]
+    prompt_ids: Ids
     prompt: Any  # text or a conversation; None where only the ids say what the prompt is
-    columns: dict[str, Any]
+    columns: dict
     budget: int
     uniforms: np.ndarray
 
 
 def encode_row(config: Config, tokenizer: Tokenizer, limit: int, args: Args, row: dict, form: tuple) -> dict:
-    prompt, notes = None if form == ("input_ids",) else content(row, form[0]), []
+    prompt = None if form == ("input_ids",) else content(row, form[0])
     if prompt is None:
         ids = ready_ids(tokenizer, row["input_ids"], row.get("attention_mask"))
     elif isinstance(prompt, str):
         ids = text_ids(tokenizer, prompt)
     else:
         prompt = prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt
-        usable(prompt and not args.prompt_prefix_tokens, "no turn to reply to, or --prompt_prefix_tokens on turns")
+        usable(prompt and not args.prompt_prefix_tokens, "no turn to reply to, or a chat with --prompt_prefix_tokens")
         text = prompt_text(tokenizer, prompt, row)
-        ids, notes = tokenize(tokenizer, text), lost_text_notes(text, prompt, row)
+        ids = tokenize(tokenizer, text)
+        note_lost_text(text, prompt, row)
     if args.prompt_prefix_tokens:
         ids, prompt = ids[: args.prompt_prefix_tokens[1]], None
     usable(0 < len(ids) <= limit, f"longer than --max_prompt_length {limit}" if ids else "no tokens")
     require_embeddings(ids, config)
-    wanted = row.keys() if args.reward_fn else CHAT_COLUMNS
-    columns = {name: x for name, x in row.items() if name in wanted and name not in COLUMNS}
-    record = {"ids": ids, "prompt": json.dumps(prompt), "columns": json.dumps(columns), "notes": notes}
-    return record | {"unused": []} if args.reward_fn else record  # the reward function gets every other column
+    columns = {name: row[name] for name in sorted(row.keys() - COLUMNS) if args.reward_fn or name in CHAT_COLUMNS}
+    for name in columns.keys() & {"prompts", "responses"}:
+        NOTES.add(f"with a column {name}, which never reaches --reward_fn (warning: rename it with --columns)")
+    return {"ids": ids, "prompt": json.dumps(prompt), "columns": json.dumps(columns)}
 
 
 def next_episodes(prompts: Dataset, step: int, args: Args) -> list[Episode]:
@@ -944,13 +950,13 @@ OPENINGS = (  # of film reviews, model-written
     "|Slow and|Dark,|Loud,|All the|Somehow|Without|Hardly|Most of|Watching it|Far from|Neither|Maybe|By the time"
 )
 DEMO_PROMPTS = OPENINGS.split("|") + [subject + verb for subject in SUBJECTS.split("|") for verb in VERBS.split("|")]
-SCRIPT, SHOWN = "ppo", "elapsed|.*/(scores|kl|response_length)$"  # the pattern picks the metrics that are printed
+SCRIPT, SHOWN = "ppo", ".*/(scores|kl|rlhf_reward|stop_rate|response_length)$"  # the metrics that are printed
 RUN_LENGTH = {"total_episodes"}
 POSITIVE = {"batch_size", "response_length", "min_response_length", "max_prompt_length", "temperature", "kl_target"}
 POSITIVE |= {"num_ppo_epochs", "num_mini_batches", "micro_batch_tokens", "dataset_num_proc", "adam_epsilon"}
 
 
-def find_prompts(name: str, config: str | None, args: Args) -> dict[str, Any]:
+def find_prompts(name: str, config: str | None, args: Args) -> dict:
     if name == "built-in":
         return {"train": Dataset.from_dict({"prompt": DEMO_PROMPTS})}
     return find_splits(name, config, args)
@@ -969,28 +975,26 @@ def check_ppo_flags(args: Args) -> None:
     shortest, longest = args.prompt_prefix_tokens or (1, 1)
     eos_rules = [x for x in (args.missing_eos_penalty, args.missing_eos_score) if x is not None]
     require(args.reward_model_path or args.reward_fn, "no reward: give --reward_model_path, --reward_fn or both")
-    if args.sanity_check:
-        args.num_mini_batches = min(args.num_mini_batches, args.batch_size)
     require(args.num_mini_batches <= args.batch_size, "--num_mini_batches must be at most --batch_size")
     require((args.min_response_length or 0) <= args.response_length, "--min_response_length exceeds --response_length")
     require(1 <= shortest <= longest, "--prompt_prefix_tokens MIN MAX needs 1 <= MIN <= MAX")
     require(args.gamma <= 1 and args.lam <= 1, "--gamma and --lam must be at most 1")
     require(not args.kl_target or 5 * args.kl_horizon > args.batch_size, "--kl_horizon must exceed a fifth of a batch")
     require(len(eos_rules) < 2, "give --missing_eos_penalty or --missing_eos_score, not both")
-    require(not eos_rules or args.stop_token.lower() != "none", "a missing-EOS rule cannot go with --stop_token none")
-    if args.num_shared_layers:
-        require(not (args.use_peft or args.fsdp), "--num_shared_layers goes with neither --use_peft nor --fsdp")
+    require(not eos_rules or args.stop_token.lower() != "none", "--stop_token none rules out --missing_eos_*")
+    if args.num_shared_layers and (args.use_peft or args.fsdp):
+        fail("--num_shared_layers cannot be combined with --use_peft or --fsdp")
 
 
 # ---- Plumbing. From here on, a name that also appears in another of the three scripts means the same code. ----
 
-# From text to tokens. A reply is trained and scored as it would be sampled: behind its prompt, and up to its stop.
+# From text to tokens. A reply is trained and scored as it would be sampled: after its prompt, up to its stop token.
 
 Content = str | list[dict]  # plain text or a conversation
 MARK = "\ue000"  # a private-use character, to find a turn again in what a chat template makes of it
 
 
-def tokenize(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
+def tokenize(tokenizer: Tokenizer, text: str, after: str = "") -> Ids:
     """The text's ids where it follows `after`, whose own ids stay as they are. Alone, it could gain a leading space."""
     head, ids = (tokenizer.encode(x, add_special_tokens=False) for x in (after, after + text))
     if ids[: len(head)] == head:
@@ -998,28 +1002,25 @@ def tokenize(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
     return tokenize(tokenizer, text, after="" if after == MARK else MARK)  # the two merged, so follow something else
 
 
-def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+def text_ids(tokenizer: Tokenizer, text: str) -> Ids:
     """Plain text gets exactly one BOS, if the tokenizer wants one. In a conversation that is the template's task."""
     ids = tokenizer.encode(text, add_special_tokens=False)
     return ids if ids[:1] == bos_ids(tokenizer) else bos_ids(tokenizer) + ids
 
 
 @cache
-def bos_ids(tokenizer: Tokenizer) -> list[int]:
+def bos_ids(tokenizer: Tokenizer) -> Ids:
     bos = [tokenizer.bos_token_id]
     return bos if tokenizer.encode("a")[:1] == bos != tokenize(tokenizer, "a")[:1] else []
 
 
-def scored_ids(tokenizer: Tokenizer, whole: Content, row: dict, encoder: bool) -> list[int]:
+def scored_ids(tokenizer: Tokenizer, whole: Content, row: dict, encoder: bool) -> Ids:
     """A prompt with its response, as reward_model.py trains on it and as ppo.py scores it."""
-    usable(isinstance(whole, str) or whole[-1]["role"] == "assistant", "no assistant turn at the end")
     bos, eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
     if isinstance(whole, str):
         prompt, reply = "", ended(whole, (eos,))
-    elif len(whole) == 1:  # a reply to nothing
-        terminator, tail = turn_end(tokenizer)
-        prompt, reply = "", ended(chat(tokenizer, whole, row).removesuffix(tail), (terminator,))
     else:
+        usable(whole[-1]["role"] == "assistant", "no assistant turn at the end")
         prompt, reply = prompt_text(tokenizer, whole[:-1], row), reply_text(tokenizer, whole, row)
     if encoder:  # the tokenizer frames the text itself, as in [CLS] text [SEP]
         return tokenizer.encode((prompt + reply).removeprefix(bos).removesuffix(eos))
@@ -1028,37 +1029,33 @@ def scored_ids(tokenizer: Tokenizer, whole: Content, row: dict, encoder: bool) -
     return tokenize(tokenizer, prompt) + tokenize(tokenizer, reply, after=prompt)
 
 
-def ready_ids(tokenizer: Tokenizer, ids: Any, mask: Any) -> list[int]:
-    usable(isinstance(ids, list), "input_ids that are no list")
+def ready_ids(tokenizer: Tokenizer, ids: Any, mask: Any) -> Ids:
+    usable(isinstance(ids, list), "input_ids that are not a list")
     if mask is not None:
-        usable(isinstance(mask, list) and len(mask) == len(ids), "input_ids unlike their attention_mask")
+        usable(isinstance(mask, list) and len(mask) == len(ids), "input_ids and attention_mask of different lengths")
         ids = [token for token, real in zip(ids, mask) if real]
     vocabulary = range(len(tokenizer))
     usable(ids and all(type(x) is int and x in vocabulary for x in ids), "input_ids empty or outside the vocabulary")
     return ids
 
 
-def cut(ids: list[int], limit: int, keep: str, framed: bool) -> list[int]:
-    """At most `limit` tokens. An encoder's text is framed, and keeps its first and last token."""
-    frame = 1 if framed else 0
-    head = limit - frame if keep == "keep_start" else frame
-    return ids if len(ids) <= limit else ids[:head] + ids[len(ids) - (limit - head) :]
-
-
-def ended(text: str, stops: tuple[str, ...]) -> str:
+def ended(text: str, stops: tuple) -> str:
     return text.rstrip() if text.rstrip().endswith(stops) else text + stops[0]
 
 
 def chat(tokenizer: Tokenizer, turns: list[dict], row: dict, ask: bool = False) -> str:
     """What the template makes of the turns. `ask` adds its generation prompt."""
+    if not turns:
+        return ""
     try:
-        options = {"tools": parsed(row.get("tools")) or None} | (parsed(row.get("chat_template_kwargs")) or {})
+        options = {"tools": tool_schemas(row) or None, "tokenize": False, "add_generation_prompt": ask}
+        options |= parsed(row.get("chat_template_kwargs")) or {}
         with suppress(TypeError):
-            return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask, **options)
+            return tokenizer.apply_chat_template(turns, **options)
         turns = deepcopy(turns)  # some templates take a call's arguments only as a string
         for function in functions([call for turn in turns for call in turn.get("tool_calls", [])]):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask, **options)
+        return tokenizer.apply_chat_template(turns, **options)
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise Unusable(f"refused by the chat template ({error!s:.80})") from None
 
@@ -1083,22 +1080,24 @@ def prompt_text(tokenizer: Tokenizer, turns: list[dict], row: dict) -> str:
     return chat(tokenizer, turns, row, ask=True)
 
 
-def reply_text(tokenizer: Tokenizer, turns: list[dict], row: dict, stops: tuple[str, ...] = ()) -> str:
-    """The last turn, as it would be sampled behind `prompt_text` of the others."""
+def reply_text(tokenizer: Tokenizer, turns: list[dict], row: dict, stops: tuple = ()) -> str:
+    """The last turn, as it would be sampled after `prompt_text` of the others."""
+    terminator, tail = turn_end(tokenizer)
+    if len(turns) == 1:  # a reply to nothing
+        return ended(chat(tokenizer, turns, row).removesuffix(tail), (terminator,))
     *earlier, question, answer = turns
     earlier.append(question | {"content": question["content"] + MARK})
     opening = chat(tokenizer, earlier, row, ask=True).split(MARK)[-1]
     rendered = chat(tokenizer, [*earlier, answer], row).split(MARK)[-1]
 
-    # Both begin with the turn's header. The generation prompt may go on with a prefill, such as <think>.
-    asked, written = (re.findall("<[^<>]+>|.", text, re.DOTALL) for text in (opening, rendered))  # tags and letters
+    # Both begin with the turn's header. The generation prompt may continue with a prefill, such as <think>.
+    asked, written = (re.findall("<[^<>]+>|.", text, re.DOTALL) for text in (opening, rendered))  # or characters
     header = "".join(asked[: common_length(asked, written)])
     prefill, reply = opening.removeprefix(header).strip(), rendered.removeprefix(header)
     usable(not prefill or prefill not in reply, "reasoning that the prompt rules out (see chat_template_kwargs)")
     require_calls(reply, answer)
     if "tool_calls" not in answer and not has_text(opening + reply, answer["content"]):  # it cut the reasoning out
         reply = answer["content"].lstrip().removeprefix(prefill).lstrip()
-    terminator, tail = turn_end(tokenizer)
     return ended(reply.removesuffix(tail).replace(2 * terminator, terminator), (terminator, *stops))
 
 
@@ -1111,28 +1110,31 @@ def has_text(text: str, part: str) -> bool:
     return "".join(part.split()) in "".join(text.split())
 
 
-def lost_text_notes(text: str, turns: list[dict], row: dict) -> list[str]:
+def note_lost_text(text: str, turns: list[dict], row: dict) -> None:
     """Some templates have no place for tools, for words beside a call, or for the last turn's reasoning field."""
-    parts = [str(tool.get("name", "")) for tool in functions(parsed(row.get("tools")) or [])]
+    parts = [tool.get("name", "") for tool in functions(tool_schemas(row))]
     parts += [turn["content"] for turn in turns if "tool_calls" in turn]
-    parts += [str(turns[-1].get(field, "")) for field in ("reasoning_content", "reasoning", "thinking")]
-    is_whole = all(has_text(text, part) for part in parts)
-    return [] if is_whole else ["with text or tools that the chat template leaves out"]
+    parts += [turns[-1].get(field, "") for field in REASONING_FIELDS]
+    if not all(has_text(text, str(part)) for part in parts):
+        NOTES.add("with text or tools that the chat template leaves out")
 
 
-def common_length(a: Sequence, b: Sequence) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+def common_length(a: Any, b: Any) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071 (it compares any two sequences, not only paths)
 
 
 # From rows to plain text or messages
 
 CHAT_COLUMNS = {"tools", "chat_template_kwargs"}
-ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-ROLES |= {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant"}
+ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+ROLES |= {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant", "chatbot": "assistant"}
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+TURN_FIELDS = {"role", "content", "from", "value", "weight", "name", "tool_calls", "tool_call_id", *REASONING_FIELDS}
+NOTES: set = set()  # what the user should know about the row that is being encoded. Each note is counted
 
 
 class Unusable(Exception):
-    """A row to drop, with the reason to count it under."""
+    """Raised to drop a row. The user sees how many were dropped for each reason."""
 
 
 def usable(condition: object, reason: str) -> None:
@@ -1148,25 +1150,39 @@ def content(row: dict, name: str) -> Content:
     usable(text.strip(), f"empty {name}")
     is_conversation = name == "messages" or re.match(r"""\[\s*\{\s*['"](role|content)['"]\s*:""", text)
     usable(not is_conversation, "a conversation written as one string (parse it with --preprocess)")
+    if re.fullmatch(r"""(?s)\s*\[\s*(["'{]|null).*\]\s*""", text):
+        NOTES.add(f"with a JSON list in {name}, which is read as text (if it holds turns, parse it with --preprocess)")
     return text
 
 
 def plain_turn(turn: Any) -> dict:
-    """A usual role, a string as content, and tool arguments as objects. ShareGPT says `from` and `value`."""
-    usable(isinstance(turn, dict), "a turn that is no object")
+    """A turn with a standard role, string content and parsed tool arguments. ShareGPT has `from` and `value`."""
+    usable(isinstance(turn, dict), "a turn that is not a JSON object")
     turn = turn | {"tool_calls": parsed(turn.get("tool_calls")) or None}
     turn = {key: x for key, x in turn.items() if x not in (None, [])}
     role, text = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
     usable(isinstance(role, str) and (text is not None or "tool_calls" in turn), "a turn without role or content")
     for function in functions(turn.get("tool_calls", [])):
         function["arguments"] = parsed(function.get("arguments", {}))
-    return turn | {"role": ROLES.get(role.strip().lower(), role), "content": plain_text(text)}
+    role = ROLES.get(role.strip().lower(), role)
+    if role not in ROLES:
+        NOTES.add(f"with the unknown role {role!r}, which is not taken for the assistant")
+    NOTES.update(f"with the unknown field {key!r} in a turn" for key in turn.keys() - TURN_FIELDS)
+    return turn | {"role": role, "content": plain_text(text)}
+
+
+def tool_schemas(row: dict) -> list[dict]:
+    tools = parsed(row.get("tools")) or []
+    if isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
+        return tools
+    NOTES.add("with tools that are not used, as they are not a list of JSON schemas")
+    return []
 
 
 def functions(tools_or_calls: Any) -> list[dict]:
-    usable(isinstance(tools_or_calls, list), "tools or calls that are no list")
+    usable(isinstance(tools_or_calls, list), "tool calls that are not a list")
     found = [x.get("function", x) if isinstance(x, dict) else x for x in tools_or_calls]
-    usable(all(isinstance(function, dict) for function in found), "a tool or call that is no object")
+    usable(all(isinstance(function, dict) for function in found), "a tool or call that is not a JSON object")
     return found
 
 
@@ -1186,20 +1202,13 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others in its column, as nulls."""
-    if isinstance(value, dict):
-        return {key: without_nulls(x) for key, x in value.items() if x is not None}
-    return [without_nulls(x) for x in value] if isinstance(value, list) else value
-
-
-def alike(prompt: Content, reply: Content) -> tuple[Any, Any]:
+def alike(prompt: Content, reply: Content) -> tuple:
     """Both as text, or both as conversations, in which a string is one turn."""
-    if isinstance(prompt, str) and isinstance(reply, list):
+    if type(prompt) is type(reply):
+        return prompt, reply
+    if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}], reply
-    if isinstance(prompt, list) and isinstance(reply, str):
-        return prompt, [{"role": "assistant", "content": reply}]
-    return prompt, reply
+    return prompt, [{"role": "assistant", "content": reply}]
 
 
 # From files to rows. pandas and datasets would guess types, and so turn 007 into 7 or add a time to a date.
@@ -1215,10 +1224,10 @@ class Data(NamedTuple):
 
 
 def load_data(find: Callable, encode: Callable, hold_out: Callable, args: Args) -> Data:
-    """Evaluation takes a separate source, else a split, else rows held out of training: the same for every seed."""
+    """Evaluation uses a separate source, else a split, else rows held out of training (the same for every seed)."""
     splits, eval_split = find(args.dataset_name, args.dataset_config, args), args.dataset_eval_split
     train, digest = prepare(splits, args.dataset_train_split, encode, args)
-    others = {name: source for name, source in splits.items() if name != args.dataset_train_split.lower()}
+    others = splits.keys() - {args.dataset_train_split.lower()}
     if args.eval_dataset_name:
         splits = find(args.eval_dataset_name, None, args)
         eval_split = eval_split or ("validation" if len(splits) > 1 else next(iter(splits)))
@@ -1227,12 +1236,10 @@ def load_data(find: Callable, encode: Callable, hold_out: Callable, args: Args) 
     if eval_split and args.eval_samples:
         held_out, _ = prepare(splits, eval_split, encode, args)
         held_out = held_out.select(np.sort(shuffled(len(held_out), 0, -1)[: args.eval_samples]))
-        others = {name: source for name, source in others.items() if source is not splits.get(eval_split.lower())}
+        others.discard(None if args.eval_dataset_name else eval_split.lower())
     else:
         train, held_out = hold_out(train, min(args.eval_samples, max(1, len(train) // 10), len(train) - 1))
-    unused = [f"column {name}" for name in train.data["unused"].combine_chunks().flatten().unique()]
-    unused += [str(source[0]) if isinstance(source, list) else f"split {name}" for name, source in others.items()]
-    say(f"{len(train)} rows to train on, {len(held_out)} to evaluate on. Not used: {', '.join(unused) or 'nothing'}")
+    say(f"{len(train)} rows to train on, {len(held_out)} to evaluate on. Unused splits: {sorted(others) or 'none'}")
     return Data(train, held_out, digest)
 
 
@@ -1247,7 +1254,7 @@ def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, 0, epoch + 1]).permutation(size)
 
 
-def find_splits(name: str, config: str | None, args: Args) -> dict[str, list[Path] | Dataset]:
+def find_splits(name: str, config: str | None, args: Args) -> dict:
     """Each split's files, which are read here, or else its Dataset. A lone file is the split `train`."""
     path = Path(name)
     if path.is_file() or DATA_FILE.fullmatch(path.name):
@@ -1258,18 +1265,21 @@ def find_splits(name: str, config: str | None, args: Args) -> dict[str, list[Pat
             saved = datasets.load_from_disk(name)
             return saved if isinstance(saved, dict) else {"train": saved}
         splits = files_by_split(path)
-        has_unpacked_files = any(file.suffix not in (".gz", ".bz2", ".zst") for file in chain(*splits.values()))
-        if has_unpacked_files and not config:
+        if not config and any(file.suffix not in (".gz", ".bz2", ".zst") for file in chain(*splits.values())):
             return splits
-        if (splits or (path / "data").is_dir()) and not began_in_version_0_1(args):
-            return splits_of_download(name, config)
-        return datasets.load_dataset(name, config)
+        if (splits or (path / "data").is_dir()) and "version" in saved_state(args):  # older runs keep their rows
+            builder = datasets.load_dataset_builder(name, config)  # it knows which file is which split
+            layout, files = builder.config, builder.config.data_files
+            is_plain = layout == type(layout)(name=layout.name, data_dir=layout.data_dir, data_files=files)
+            if is_plain and builder.name != "text" and all(map(DATA_FILE.fullmatch, chain(*files.values()))):
+                return {str(split): [*map(Path, paths)] for split, paths in files.items()}
+        return datasets.load_dataset(name, config)  # the Hub, plain text, or files whose card says how to read them
 
 
-def files_by_split(folder: Path) -> dict[str, Any]:
+def files_by_split(folder: Path) -> dict:
     """A file's name is its split. Shards make up one split, unless that is there whole as well."""
     stems = {file: match[1] for file in sorted(folder.glob("*")) if (match := DATA_FILE.fullmatch(file.name.lower()))}
-    splits: dict[str, list[Path]] = {}
+    splits: dict = {}
     for file, stem in stems.items():
         whole = re.sub(r"-\d+-of-\d+.*", "", stem)
         if stem != "dataset_infos" and file.with_suffix("") not in stems:  # unpacked too, it is read once
@@ -1277,20 +1287,9 @@ def files_by_split(folder: Path) -> dict[str, Any]:
     return splits
 
 
-def splits_of_download(name: str, config: str | None) -> dict[str, Any]:
-    """datasets knows which file is which split. It also reads them if they are plain text, or the card says how."""
-    builder = datasets.load_dataset_builder(name, config)
-    layout = builder.config
-    is_plain = layout == type(layout)(name=layout.name, data_dir=layout.data_dir, data_files=layout.data_files)
-    if is_plain and builder.name != "text" and all(map(DATA_FILE.fullmatch, chain(*layout.data_files.values()))):
-        return {str(split): [*map(Path, files)] for split, files in layout.data_files.items()}
-    return datasets.load_dataset(name, config)
-
-
-def prepare(splits: dict[str, Any], split: str, encode: Callable, args: Args) -> tuple[Dataset, str]:
-    """A split as a memory-mapped table of tokens, and a digest of its rows."""
-    files = chain(*(source for source in splits.values() if isinstance(source, list)))
-    one_shard = [file for file in files if file.stem == split]
+def prepare(splits: dict, split: str, encode: Callable, args: Args) -> tuple[Dataset, str]:
+    """A split as a table of tokens, and a digest of its rows. Rows are kept as JSON, or Arrow would change types."""
+    one_shard = [file for files in splits.values() if isinstance(files, list) for file in files if file.stem == split]
     source = splits.get(split) or splits.get(split.lower(), one_shard)
     require(source, f"no split {split!r}, only {list(splits)}: see --dataset_train_split and --dataset_eval_split")
     name, rows, is_arrow = split, iter(source), True
@@ -1298,53 +1297,65 @@ def prepare(splits: dict[str, Any], split: str, encode: Callable, args: Args) ->
         stems = {DATA_FILE.sub(r"\1", str(file)).lower() for file in source}
         require(len(stems) == len(source), f"several files are the split {split!r}: name one of them")
         name, rows, is_arrow = source[0], chain(*map(file_rows, source)), source[0].suffix.lower() == ".parquet"
-    if (first := next(rows, None)) is None:
-        fail(f"{name} has no rows")
-    texts, digest = as_table(islice(chain([first], rows), 256 if args.sanity_check else None), args)
-    strings = datasets.List(datasets.Value("string"))
-    table = texts.map(
-        partial(encode_or_drop, encode, is_arrow, args),
-        remove_columns="text",
-        features=datasets.Features(FEATURES | {"notes": strings, "unused": strings}),
-        num_proc=args.dataset_num_proc if args.dataset_num_proc > 1 else None,
-        new_fingerprint="tokens",
-    )
-    notes = table.data["notes"].combine_chunks().flatten().value_counts().to_pylist()
-    counts = "".join(f"; {note['counts']} {note['values']}" for note in notes)
-    kept = np.flatnonzero(table.data["ids"].is_valid())
-    mapping = " ".join(args.columns) or "NEW=OLD"
-    require(len(kept), f"{name}: no usable rows{counts}. Its columns are {list(first)!s:.300}; see --columns {mapping}")
-    say(f"{name}: kept {len(kept)} of {len(table)} rows{counts}")
-    return table.select(kept), digest
+    hook, limit = load_hook(args.preprocess) if args.preprocess else dict, 256 if args.sanity_check else None
+    lines = ({"text": as_json(hook(renamed(row, args)))} for row in islice(rows, limit))
+    texts = on_disk(lines, {"text": Value("string")}, args)
+    require(texts, f"{name} has no rows")
+    digest, notes = hashlib.sha256(), Counter[str]()
+    for text in texts.data["text"]:
+        digest.update(text.as_buffer())
+    table = on_disk(tokenised(texts, partial(encode_or_drop, encode, is_arrow, args), notes, args), FEATURES, args)
+    report = f"{name}: kept {len(table)} of {len(texts)} rows" + "".join(f"; {n} {note}" for note, n in notes.items())
+    advice = f"Rename columns with --columns {' '.join(args.columns) or 'NEW=OLD'}, or reshape rows with --preprocess"
+    require(table, f"{report}. The first row is {texts[0]['text']:.500}. {advice}")
+    say(report)
+    return table, digest.hexdigest()
 
 
-def as_table(rows: Iterator[dict], args: Args) -> tuple[Dataset, str]:
-    """Each row as JSON, after --columns and --preprocess, so that Arrow retypes nothing; and a digest of them all."""
-    hook = load_hook(args.preprocess) if args.preprocess else dict
-    path, digest = f"{tempfile.mkdtemp(dir=Path(args.output_dir, SCRATCH))}/rows", hashlib.sha256()
-    with pyarrow.ipc.new_stream(path, pyarrow.schema({"text": "string"})) as file:
-        while texts := [as_json(hook(renamed(row, args))) for row in islice(rows, 256)]:
-            digest.update("".join(texts).encode())
-            file.write_table(pyarrow.table({"text": texts}))
-    return Dataset.from_file(path), digest.hexdigest()
+def tokenised(texts: Dataset, encode: Callable, notes: Counter, args: Args) -> Iterator[dict]:
+    """Progress shows as a bar, or as plain lines in a log file or a pipe."""
+    workers = args.dataset_num_proc if args.dataset_num_proc > 1 else 0
+    batches = torch.utils.data.DataLoader(texts, 256, num_workers=workers, collate_fn=encode)
+    plain: dict = {} if os.isatty(2) else {"file": io.StringIO(), "ncols": 0, "mininterval": 3}
+    with tqdm(desc="Tokenising", total=len(batches), leave=False, **plain) as bar:
+        for records, new_notes in batches:
+            notes.update(new_notes)
+            yield from records
+            if bar.update() and plain:
+                say(str(bar))
 
 
-def encode_or_drop(encode: Callable, is_arrow: bool, args: Args, line: dict) -> dict:
-    row = json.loads(line["text"])
-    mapped = {pair.partition("=")[0] for pair in args.columns}
-    forms = [form for form in ROW_FORMS if mapped & set(form)] or ROW_FORMS  # what --columns names is meant
-    try:
-        usable(isinstance(row, dict), row)
-        for form in forms:
-            if all(row.get(name) is not None for name in form):
-                is_chat = any(isinstance(row.get(name), list) for name in ("prompt", *form))
-                used = {*form, *OPTIONAL_COLUMNS, *CHAT_COLUMNS} if is_chat else {*form, *OPTIONAL_COLUMNS}
-                if is_arrow:
-                    row |= {name: without_nulls(row[name]) for name in used & row.keys()}
-                return {"unused": [name for name in row if name not in used]} | encode(row, form)
-        raise Unusable(f"no {' or '.join(map(' + '.join, forms))}")
-    except Unusable as reason:
-        return dict.fromkeys(FEATURES) | {"notes": [f"dropped: {reason}"], "unused": []}
+def on_disk(rows: Iterator[dict], features: dict, args: Args) -> Dataset:
+    path, schema = f"{args.output_dir}/{SCRATCH}/{uuid.uuid4()}", datasets.Features(features).arrow_schema
+    with pyarrow.ipc.new_stream(path, schema) as file:
+        while batch := list(islice(rows, 256)):
+            file.write_table(pyarrow.Table.from_pylist(batch, schema))
+    return Dataset.from_file(path)  # memory-mapped
+
+
+def encode_or_drop(encode: Callable, is_arrow: bool, args: Args, lines: list[dict]) -> tuple:
+    """The tokens of the usable rows, and the notes on all rows, such as why one was dropped."""
+    mapped, records, notes = {pair.partition("=")[0] for pair in args.columns}, [], []
+    forms = [form for form in ROW_FORMS if mapped & set(form)] or ROW_FORMS  # a form that --columns names is meant
+    for line in lines:
+        row = json.loads(line["text"])
+        NOTES.clear()
+        try:
+            usable(isinstance(row, dict), row)
+            form = next((form for form in forms if None not in map(row.get, form)), ())
+            is_chat = any(isinstance(row.get(name), list) for name in ("prompt", *form))
+            used = {*form, *OPTIONAL_COLUMNS, *(CHAT_COLUMNS if is_chat else ())}
+            if row.keys() - used and not getattr(args, "reward_fn", None):  # a reward function gets them all
+                NOTES.add(f"with unused columns: {', '.join(sorted(row.keys() - used))}")
+            usable(form, f"no {' or '.join(map(' + '.join, forms))}")
+            if is_arrow:  # Arrow gives each object the keys of all the others in its column, as nulls
+                bare = json.loads(line["text"], object_hook=lambda x: {key: x[key] for key in x if x[key] is not None})
+                row |= {name: bare[name] for name in used & bare.keys()}
+            records.append(encode(row, form))
+        except Unusable as reason:
+            NOTES.add(f"dropped: {reason}")
+        notes += sorted(NOTES)
+    return records, notes
 
 
 def renamed(row: dict, args: Args) -> dict:
@@ -1365,10 +1376,11 @@ def as_json(row: dict | None) -> str:
     """A dropped row becomes its reason. Checkpoints hold a digest of these texts, so they must stay as they are."""
     if row is None:
         return '"by --preprocess"'
+    require(hasattr(row, "items"), f"--preprocess must return one row as a dict, or None, not a {type(row).__name__}")
     row = {key.lower() if key.lower() in COLUMNS else key: value for key, value in row.items()}
     text = json.dumps(row, ensure_ascii=False, default=jsonable)
-    is_sound = len(text) <= LONGEST_ROW and not re.search("[\ud800-\udfff]", text)
-    return text if is_sound else f'"broken Unicode or over {LONGEST_ROW:,} characters"'
+    is_broken = len(text) > LONGEST_ROW or re.search("[\ud800-\udfff]", text)
+    return f'"broken Unicode or over {LONGEST_ROW:,} characters"' if is_broken else text
 
 
 def jsonable(value: Any) -> Any:
@@ -1378,7 +1390,7 @@ def jsonable(value: Any) -> Any:
 
 
 @cache
-def run_file(path: str, source: bytes) -> dict[str, Any]:
+def run_file(path: str, source: bytes) -> dict:
     """Once for each `source`, so that two hooks in one file share its state."""
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))  # it may import a file beside it
     return runpy.run_path(path)
@@ -1400,30 +1412,46 @@ def file_rows(path: Path) -> Iterator[dict]:
         binary = io.BufferedReader(stream)
         file = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)))
         if match[2] == "txt":
-            yield from ({ROW_FORMS[-1][0]: line.rstrip("\n")} for line in file if line.strip())
+            yield from ({ROW_FORMS[-1][0]: line.rstrip("\n")} for line in bounded_lines(file, path) if line.strip())
         else:
-            yield from json_rows(file, path) if "json" in match[2] else table_rows(file, path)
+            yield from json_rows(file, path) if "json" in match[2] else table_rows(bounded_lines(file, path), path)
 
 
-def table_rows(file: TextIO, path: Path) -> Iterator[dict]:
-    """The separator is the one that the header has most of. csv.Sniffer cannot read a table of one column."""
-    skipped, first = next(((i, line) for i, line in enumerate(file) if line.strip()), (0, ""))
-    separator = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=re.sub('"[^"]*"', "", first).count)
-    if separator + " " in first:
+def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(10 * LONGEST_ROW):
+        require(len(line) < 10 * LONGEST_ROW, f"{path} has a line far over the limit of {LONGEST_ROW:,} characters")
+        yield line
+
+
+def header_signs(line: str) -> tuple:
+    """Whether a line names a column that this script reads, and whether it has several cells."""
+    cells = re.findall(r'"[^"]+"|[^,;|"\s][^,;|\t\n]*', line.lower())
+    return any(cell.strip('" ') in COLUMNS for cell in cells), len(cells) > 1
+
+
+def table_rows(lines: Iterator[str], path: Path) -> Iterator[dict]:
+    """A first line like `sep=;` gives the separator, or else the header does. csv.Sniffer misreads a single column."""
+    top = [next(lines, "") for _ in range(100)]
+    start, *below = [i for i, line in enumerate(top) if not re.fullmatch(r'("?sep=.)?[\s,;|"]*', line)] or [0]
+    if below and below[0] > start + 1 and header_signs(top[below[0]]) > header_signs(top[start]):
+        start = below[0]  # the first was a title, with an empty row under it
+    choices = re.findall('^"?sep=(.)', top[0]) or ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
+    separator = max(choices, key=re.sub('"[^"]*"', "", top[start]).count)
+    if separator + " " in top[start]:
         say(f"warning: {path} has spaces after {separator!r}, which are read as part of the text")
     csv.field_size_limit(LONGEST_ROW)
-    reader = csv.reader(chain([first], file), delimiter=separator, strict=True)
+    reader = csv.reader(chain(top[start:], lines), delimiter=separator, strict=True)
     rows = (cells for cells in reader if "".join(cells).strip())
     header, long_cells = [name.strip() for name in next(rows, [])], 0
     names = [name.lower() for name in header if name]
     require(len(set(names)) == len(names), f"{path}: the header names a column twice")
     for cells in rows:
-        fits = len(cells) >= len(header) and not any(cells[len(header) :])
-        require(fits, f"{path}, line {skipped + reader.line_num}: {len(cells)} cells under the header {header!s:.200}")
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            fail(f"{path}, line {start + reader.line_num}: {len(cells)} cells under the header {header!s:.200}")
         long_cells += sum("\n" in cell for cell in cells)
         yield {name: cell for name, cell in zip(header, cells) if name}
     if long_cells:
-        say(f"warning: in {path}, a quoted cell spans lines ({long_cells} in all). Quotes that are text need escaping")
+        say(f"warning: in {path}, a quoted cell spans lines ({long_cells} in all). Check for stray quotes")
 
 
 def json_rows(file: TextIO, path: Path) -> Iterator[dict]:
@@ -1446,16 +1474,14 @@ def json_rows(file: TextIO, path: Path) -> Iterator[dict]:
     require(open_arrays <= 0, f"{path} is cut off: its array never closes")
 
 
-# Loading models
+# Loading and saving models
 
-CHAT_TEMPLATE = (
-    "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' and eos_token else '' }}{{ '\n\n' }}{% endfor %}"
-    "{{ 'Assistant:\n' if add_generation_prompt else '' }}"
-)
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
+CHAT_TEMPLATE += "{{ eos_token if m.role == 'assistant' and eos_token else '' }}{{ '\n\n' }}{% endfor %}"
+CHAT_TEMPLATE += "{{ 'Assistant:\n' if add_generation_prompt else '' }}"
 
 
-def hub(path: str, args: Args) -> dict[str, Any]:
+def hub(path: str, args: Args) -> dict:
     revision = args.model_revision if path == args.model_name_or_path else None
     return {"revision": revision, "trust_remote_code": args.trust_remote_code}
 
@@ -1478,12 +1504,7 @@ def is_encoder(config: Config) -> bool:
 
 def context_length(config: Config, tokenizer: Tokenizer) -> int:
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
-    return min(positions, tokenizer.model_max_length)
-
-
-def classifier_context(config: Config, tokenizer: Tokenizer) -> int:
-    context = context_length(config, tokenizer)
-    return min(context, config.max_position_embeddings - 2) if "roberta" in config.model_type else context
+    return min(positions - 2 if "roberta" in config.model_type else positions, tokenizer.model_max_length)
 
 
 def load_tokenizer(path: str, args: Args) -> Tokenizer:
@@ -1491,24 +1512,24 @@ def load_tokenizer(path: str, args: Args) -> Tokenizer:
         path = lineage(path, args)[0]
     with explained(f"no tokenizer at {path!r}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(path, **hub(path, args))
-    is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)  # what transformers makes of a folder without one
-    require(not is_empty, f"no tokenizer at {path!r}: save one there, or give the model's with --tokenizer_name")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
+        fail(f"no tokenizer at {path!r}: save one there, or give the model's with --tokenizer_name")
     if not tokenizer.chat_template:
         tokenizer.chat_template = "{{ bos_token }}" + CHAT_TEMPLATE if bos_ids(tokenizer) else CHAT_TEMPLATE
     return tokenizer
 
 
-def require_embeddings(ids: list[int], config: Config) -> None:
-    has_all = max(ids) < config.get_text_config().vocab_size
-    require(has_all, f"the model has no embedding for token {max(ids)}: resize it, or check --tokenizer_name")
+def require_embeddings(ids: Ids, config: Config) -> None:
+    if max(ids) >= config.get_text_config().vocab_size:
+        fail(f"the model has no embedding for token {max(ids)}: resize it, or check --tokenizer_name")
 
 
 def generation_config(config: Config, tokenizer: Tokenizer, args: Args) -> GenerationConfig:
     """The publisher's settings, which also stop at EOS and at the end of a turn."""
-    require(not is_encoder(config), f"{config.name_or_path} is a {config.model_type}: decoder-only models only")
-    require(tokenizer.eos_token, "the tokenizer has no EOS token: give one that has with --tokenizer_name")
+    source = config.name_or_path
+    require(not is_encoder(config), f"{source} is a {config.model_type}: decoder-only models only")
+    require(tokenizer.eos_token, "the tokenizer has no EOS token: choose another with --tokenizer_name")
     try:
-        source = config.name_or_path
         settings = GenerationConfig.from_pretrained(source, revision=hub(source, args)["revision"])
     except OSError:  # there is no such file
         settings = GenerationConfig(eos_token_id=getattr(config.get_text_config(), "eos_token_id", None))
@@ -1523,8 +1544,8 @@ def trained_dtype(args: Args) -> torch.dtype:
     return torch.bfloat16 if args.dtype == "bfloat16-pure" else torch.float32
 
 
-def storage(args: Args, frozen: bool, **quantising: Any) -> dict[str, Any]:
-    """Options of `from_pretrained`: how and where to hold weights. Frozen ones need no fp32 copy under autocast."""
+def storage(args: Args, frozen: bool, **quantising: Any) -> dict:
+    """The dtype and quantisation options of `from_pretrained`. Under autocast, frozen weights can be bf16."""
     dtype = torch.bfloat16 if frozen and args.dtype == "bfloat16" else trained_dtype(args)
     if args.load_in_4bit or args.load_in_8bit:
         quantising |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
@@ -1533,54 +1554,62 @@ def storage(args: Args, frozen: bool, **quantising: Any) -> dict[str, Any]:
     return {"dtype": dtype}
 
 
-def load_pretrained(auto: Any, path: str, args: Args, **options: Any) -> tuple[Model, set[str]]:
-    """A model with dropout off, and the names of the weights that its files did not hold."""
+def load_pretrained(auto: Any, path: str, args: Args, **options: Any) -> tuple[Model, set, set]:
+    """A model with dropout off, the weights that its files lack, and those in its files that it has no place for."""
     base, *adapters = lineage(path, args)
-    require(not adapters or "quantization_config" not in options, f"to quantise {path}, give the merged model")
+    require(not adapters or "quantization_config" not in options, f"{path} is an adapter: to quantise, merge it first")
     options |= {"attn_implementation": args.attn_implementation, "ignore_mismatched_sizes": True}
     torch.manual_seed(args.seed)
     with explained(f"cannot load {path}"):
         model, info = auto.from_pretrained(base, output_loading_info=True, **hub(base, args), **options)
-        fresh = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
+        fresh = info["missing_keys"] | {name for name, *_ in info["mismatched_keys"]}
         for adapter in adapters:
             import peft
 
             lora = replace(peft.PeftConfig.from_pretrained(adapter, **hub(adapter, args)), task_type=None)
-            model = peft.PeftModel.from_pretrained(model, adapter, config=lora, **hub(adapter, args)).merge_and_unload()
+            adapted = peft.PeftModel.from_pretrained(model, adapter, config=lora, **hub(adapter, args))
+            require_mergeable(model)
+            model = adapted.merge_and_unload().requires_grad_(True).eval()
             fresh = {name for name in fresh if set(name.split(".")).isdisjoint(lora.modules_to_save or [])}
-            model.requires_grad_(True).eval()
-    return model, fresh
+    return model, fresh, info["unexpected_keys"]
+
+
+def require_mergeable(model: Model) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head and head.weight is embedding.weight and (hasattr(embedding, "lora_A") or hasattr(head, "lora_A")):
+        fail("LoRA on a tied embedding or output head (lm_head) cannot be merged, as that would change both")
 
 
 def load_lm(path: str, args: Args, **options: Any) -> Model:
-    lm, fresh = load_pretrained(transformers.AutoModelForCausalLM, path, args, **options)
+    lm, fresh, _ = load_pretrained(transformers.AutoModelForCausalLM, path, args, **options)
     require(not fresh, f"{path} has no trained {min(fresh, default='')}: give a causal language model")
     lm.generation_config = GenerationConfig()  # the publisher's settings are for the saved model only
     return lm
 
 
-def load_classifier(path: str, config: Config, args: Args, **options: Any) -> tuple[Model, set[str]]:
-    """A sequence classifier, and the names of its head's weights if they are new."""
-    is_known = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map")
-    require(is_known, f"transformers has no sequence classifier for {config.model_type}: choose another family")
+def load_classifier(path: str, config: Config, args: Args, **options: Any) -> tuple[Model, set, str]:
+    """A sequence classifier. If its head is new, also the names of those weights, and a sentence that says so."""
     config.get_text_config().use_cache = False  # it would waste memory, and checkpointing would fill it twice
     auto = transformers.AutoModelForSequenceClassification
-    model, fresh = load_pretrained(auto, path, args, config=config, **options)
+    model, fresh, unused = load_pretrained(auto, path, args, config=config, **options)
     body = {name for name in fresh if name.startswith(f"{model.base_model_prefix}.") and ".pooler." not in name}
     require(not body, f"{path} has no trained {min(body, default='')}: its weights do not fit its config.json")
-    return model, fresh
+    return model, fresh, f"{path} has no trained {max(fresh, default='')} (set aside: {sorted(unused, key=len)[:4]})"
 
 
 def fingerprint(path: str, args: Args) -> str:
-    """A digest of the files that hold a model's weights, an adapter's base included."""
-    digest = hashlib.sha256()
+    """A digest of a model's weights, an adapter's base included, and then one of its local config and tokenizer."""
+    weights, settings = hashlib.sha256(), hashlib.sha256()
     for i, source in enumerate(lineage(path, args)):
         config = "adapter_config.json" if i else "config.json"
         folder = Path(transformers.utils.cached_file(source, config, revision=hub(source, args)["revision"])).parent
-        for weights in sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("*model*.bin")):
-            with weights.open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()
+        for file in sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("*model*.bin")):
+            with file.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: weights)
+        for file in sorted(Path(source).glob("*")):
+            if file.name.endswith(("config.json", "tokenizer.json", ".jinja")):
+                settings.update(file.read_bytes())
+    return weights.hexdigest() + settings.hexdigest()
 
 
 def placed(model: Model, args: Args) -> Model:
@@ -1591,18 +1620,18 @@ def placed(model: Model, args: Args) -> Model:
             module.support_avx512bf16_for_cpu = False
     if device().type == "cpu" and not args.compile:
         speed_up_linear_layers(model)
-    is_in_place = args.fsdp or args.load_in_4bit or args.load_in_8bit  # FSDP moves only its shards
-    return model if is_in_place else model.to(device())
+    return model if args.fsdp or args.load_in_4bit or args.load_in_8bit else model.to(device())  # FSDP moves its shards
 
 
 def add_lora(model: Model, args: Args, **options: Any) -> Any:
     """This changes the model in place. The wrapper that comes back saves and merges the adapter."""
-    import peft
+    source = args.model_name_or_path
+    model.name_or_path = os.path.abspath(source) if os.path.isdir(source) else source  # a saved adapter records it
+    options |= {"r": args.lora_r, "lora_alpha": args.lora_alpha, "fan_in_fan_out": model.config.model_type == "gpt2"}
+    with explained("cannot add LoRA (install peft, and check --lora_target_modules)"):
+        import peft
 
-    options["target_modules"] = list(args.lora_target_modules) or "all-linear"
-    options["fan_in_fan_out"] = any(isinstance(module, transformers.Conv1D) for module in model.modules())
-    config = peft.LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, **options)
-    with explained("cannot add LoRA (check --lora_target_modules)"):
+        config = peft.LoraConfig(target_modules=list(args.lora_target_modules) or "all-linear", **options)
         return peft.get_peft_model(model, config, revision=args.model_revision)
 
 
@@ -1610,26 +1639,25 @@ def make_trainable(model: Model, args: Args, **lora_options: Any) -> Model:
     source = args.model_name_or_path
     if getattr(model, "is_quantized", False) and hasattr(load_config(source, args), "quantization_config"):
         fail(f"{source} is stored quantised, so the result could not be saved: give the unquantised model")
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if args.use_peft:
         add_lora(model, args, **lora_options)
+        require_mergeable(model)
         for weight in trainable(model).values():
             weight.data = weight.data.to(trained_dtype(args))
-        if head and head.weight is embedding.weight:
-            is_untouched = model.get_input_embeddings() is embedding and model.get_output_embeddings() is head
-            require(is_untouched, "LoRA on a head or embedding cannot be merged when they are tied: leave them out")
     if args.gradient_checkpointing:  # transformers' own switch needs training mode, which turns dropout on
         for block in blocks(model):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if WORLD == 1:
-        keep_gradient(embedding)
-        keep_gradient(head or embedding)
+        keep_gradient(model.get_input_embeddings())
+        keep_gradient(model.get_output_embeddings())
     return model.eval()
 
 
 @torch.no_grad()
 def can_fuse_head(lm: Model, softcap: float | None) -> bool:
     """Whether the model's logits are a linear head and perhaps a soft cap, which is all that the kernel computes."""
+    if lm.base_model is lm:  # as in Llama 4, whose hidden states cannot be had apart from its logits
+        return False
     head, ids = lm.get_output_embeddings(), torch.tensor([[1, 2, 3, 0]], device=lm.device)
     attention = lm.config._attn_implementation
     lm.set_attn_implementation("eager")  # flash attention runs neither in fp32 nor on a CPU
@@ -1639,17 +1667,13 @@ def can_fuse_head(lm: Model, softcap: float | None) -> bool:
     return type(head) is nn.Linear and torch.allclose(logits.float(), own.float(), rtol=1e-4, atol=1e-5)
 
 
-def trainable(model: nn.Module) -> dict[str, Tensor]:
+def trainable(model: nn.Module) -> Tensors:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def blocks(model: nn.Module) -> nn.ModuleList:
-    """A transformer's layers."""
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]  # the largest is its layers
     return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
-
-
-# Saving models
 
 
 def save_lm(lm: Model, tokenizer: Tokenizer, generation: GenerationConfig, args: Args, folder: Path) -> list[str]:
@@ -1660,33 +1684,26 @@ def save_lm(lm: Model, tokenizer: Tokenizer, generation: GenerationConfig, args:
     with staged(folder, args) as stage:
         if weights:  # put them into a fresh copy, which is neither sharded nor quantised
             lm = load_lm(args.model_name_or_path, args, dtype=trained_dtype(args))
-            lm = with_weights(lm, weights, tokenizer, stage, args, task_type="CAUSAL_LM")
+            adapted = add_lora(lm, args, task_type="CAUSAL_LM") if args.use_peft else None
+            assert not lm.load_state_dict(weights, strict=False).unexpected_keys
+            if adapted:  # save the adapter on its own, and then merge it
+                adapted.save_pretrained(stage / "adapter", save_embedding_layers=False)
+                tokenizer.save_pretrained(stage / "adapter")
+                lm = adapted.merge_and_unload()
         lm.save_pretrained(stage)
         tokenizer.save_pretrained(stage)
         generation.to_json_file(stage / "generation_config.json")
         return os.listdir(stage)
 
 
-def with_weights(copy: Model, weights: dict, tokenizer: Tokenizer, stage: Path, args: Args, **lora: Any) -> Model:
-    """The copy with the trained weights in it. An adapter is saved on its own, and then merged."""
-    source = args.model_name_or_path
-    copy.name_or_path = os.path.abspath(source) if os.path.isdir(source) else source  # an adapter records it
-    adapted = add_lora(copy, args, **lora) if args.use_peft else None
-    assert not copy.load_state_dict(weights, strict=False).unexpected_keys
-    if adapted:
-        adapted.save_pretrained(stage / "adapter", save_embedding_layers=False)
-        tokenizer.save_pretrained(stage / "adapter")
-    return adapted.merge_and_unload() if adapted else copy
-
-
 @contextmanager
 def staged(folder: Path, args: Args) -> Iterator[Path]:
     """Write files aside and then move them into the folder, so that a kill or a full disk leaves none half written."""
-    advice = f"cannot save in {folder}. Once that is mended, {how_to_resume(args)}"
+    advice = f"cannot save in {folder}. Once that is fixed, {how_to_resume(args)}"
     with explained(advice), tempfile.TemporaryDirectory(dir=Path(args.output_dir, SCRATCH)) as stage:
         yield Path(stage)
         files = filter(Path.is_file, Path(stage).rglob("*"))
-        for path in sorted(files, key=lambda path: path.name.startswith("model")):  # with weights, it is complete
+        for path in sorted(files, key=lambda path: path.name.startswith("model")):  # weights last: they mark success
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
             target = folder / path.relative_to(stage)
@@ -1697,40 +1714,42 @@ def staged(folder: Path, args: Args) -> Iterator[Path]:
 def hub_repository(args: Args) -> str:
     name = args.hub_model_id or Path(args.output_dir).resolve().name
     with explained("--push_to_hub needs a valid --hub_model_id and a token with write access (hf auth login)"):
-        return huggingface_hub.create_repo(name, private=True, exist_ok=True).repo_id
+        name = huggingface_hub.create_repo(name, private=True, exist_ok=True).repo_id
+        huggingface_hub.auth_check(name, write=True)  # if the repository exists, a read-only token gets this far
+    return name
 
 
-def push(model_files: list[str], args: Args) -> None:
+def push(model_files: list, args: Args) -> None:
     """Upload the model, its metrics and a card. args.yaml and the adapter stay, as they can hold local paths."""
     folder, base = Path(args.output_dir), None if os.path.isdir(args.model_name_or_path) else args.model_name_or_path
     if not (folder / "README.md").exists():
         header = huggingface_hub.ModelCardData(base_model=base, library_name="transformers", tags=["plain-rlhf"])
         settings = {name: x for name, x in asdict(args).items() if not re.search("path|name|dir|preprocess|fn", name)}
         text = f"---\n{header}\n---\n\nTrained with plain-rlhf's `{SCRIPT}.py`:\n\n    {json.dumps(settings)}\n"
-        huggingface_hub.ModelCard(text).save(folder / "README.md")
-    names = [*model_files, "README.md", "metrics.jsonl"]
+        (folder / "README.md").write_text(text)
+    names = [*model_files, "additional_chat_templates/*.jinja", "README.md", "metrics.jsonl"]
     with explained(f"the upload failed, but the model is safe in {folder}"):
         huggingface_hub.upload_folder(repo_id=hub_repository(args), folder_path=folder, allow_patterns=names)
 
 
-# Devices, processes and passes
+# Devices, processes and micro-batches
 
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+RANK, WORLD = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
 
 
 @cache
 def device() -> torch.device:
     if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        return torch.device("cuda", int(os.getenv("LOCAL_RANK", 0)))
     return torch.device("mps" if torch.backends.mps.is_available() and WORLD == 1 else "cpu")
 
 
 def tensor(values: Any) -> Tensor:
-    """Python numbers on the device, without waiting for it."""
+    """Copy Python numbers to the device, without waiting for the GPU."""
     return torch.tensor(values, device="cpu").to(device(), non_blocking=device().type == "cuda")
 
 
-def pad(rows: list[list[int]], filler: int = 0) -> Tensor:
+def pad(rows: list[Ids], filler: int = 0) -> Tensor:
     width = max(map(len, rows))
     return tensor([row + [filler] * (width - len(row)) for row in rows])
 
@@ -1739,13 +1758,7 @@ def autocast(args: Args) -> torch.autocast:
     return torch.autocast(device().type, torch.bfloat16, enabled=args.dtype == "bfloat16")
 
 
-@contextmanager
-def inference(args: Args) -> Iterator[None]:
-    with torch.no_grad(), autocast(args), torch.compiler.set_stance("force_eager"):  # only training is compiled
-        yield
-
-
-def on_main(work: Callable[[], Any]) -> Any:
+def on_main(work: Callable) -> Any:
     """Do the work in the first process, and hand its result to all."""
     results = [None]
     try:
@@ -1766,35 +1779,30 @@ def mean_over_processes(x: Tensor) -> Tensor:
 
 def token_bytes(model: Model, args: Args) -> int:
     """Roughly what one token's activations take until backward, from the widths of the linear layers."""
-    modules = list(model.base_model.modules())
-    widths = sum(layer.in_features + layer.out_features for layer in modules if isinstance(layer, nn.Linear))
-    widths += sum(layer.nx + layer.nf for layer in modules if isinstance(layer, transformers.Conv1D))
+    widths = sum(x.in_features + x.out_features for x in model.base_model.modules() if isinstance(x, nn.Linear))
+    widths += sum(x.nx + x.nf for x in model.base_model.modules() if isinstance(x, transformers.Conv1D))
     return widths * (6 if args.dtype == "float32" else 3)
 
 
-def free_bytes(models: list[Any], args: Args) -> int:
-    """What a card has left beside weights, gradients, Adam's state and casts. From its size, so processes agree."""
+def free_bytes(models: list, args: Args) -> int:
+    """GPU memory left after weights, gradients, Adam's state and casts. From the total, so that processes agree."""
     held = sum(p.nbytes + 14 * p.numel() if p.requires_grad else p.nbytes for p in nn.ModuleList(models).parameters())
-    card = torch.cuda.get_device_properties(device()).total_memory
-    return int(0.85 * card - (held / WORLD if args.fsdp else held))
+    total = torch.cuda.get_device_properties(device()).total_memory
+    return int(0.85 * total - (held / WORLD if args.fsdp else held))
 
 
-def tokens_per_pass(args: Args, trained: list[Model], frozen: Sequence = ()) -> int:
-    """The most tokens in a forward pass. A CPU gains nothing from larger ones."""
+def tokens_per_pass(args: Args, trained: list[Model], frozen: Any = ()) -> int:
+    """The most tokens in a micro-batch. A CPU gains nothing from larger ones."""
     if tokens := args.micro_batch_tokens or {"cpu": 512, "mps": 4096}.get(device().type):
         return tokens
     fitting = free_bytes([*trained, *frozen], args) // sum(token_bytes(model, args) for model in trained)
     return min(max(512, fitting), 16384)
 
 
-def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple[list[int], int]]:
-    """This process's share of the rows, sorted by size and cut by the budget, with a weight for each part's loss.
-
-    Gradients are averaged over processes, so the weight is their number. All must make equally many passes, so a
-    share may end with a filler of weight 0.
-    """
+def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple]:
+    """This process's micro-batches of similar rows, each with a loss weight that undoes the mean over processes."""
     rows, parts = sorted(sizes, key=lambda row: -sizes[row]), []
-    filler = (rows[-1:], 0)
+    filler = (rows[-1:], 0)  # all processes must run equally many micro-batches, so one may have the weight 0
     while rows:
         count = max(1, min(budget // sizes[rows[0]], math.ceil(len(sizes) / WORLD)))
         parts.append((rows[:count], WORLD))
@@ -1802,11 +1810,11 @@ def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple[list[int], i
     return (parts + [filler] * (-len(parts) % WORLD))[RANK::WORLD]
 
 
-def infer(work: Callable[[list[int]], list[Tensor]], sizes: list[int], budget: int, args: Args) -> list[Tensor]:
+def infer(work: Callable, sizes: list[int], budget: int, args: Args) -> list[Tensor]:
     """Run `work` on micro-batches of row numbers. Every process gets its tensors for all rows, in the rows' order."""
     results: list[Tensor] = []
     for rows, weight in micro_batches(dict(enumerate(sizes)), budget):
-        with inference(args):
+        with torch.no_grad(), autocast(args), torch.compiler.set_stance("force_eager"):  # only training is compiled
             outputs = work(rows)
         results = results or [output.new_zeros(len(sizes), *output.shape[1:]) for output in outputs]
         if weight:
@@ -1820,13 +1828,13 @@ def infer(work: Callable[[list[int]], list[Tensor]], sizes: list[int], budget: i
 
 def distribute(root: nn.Module, models: list[Model], args: Args) -> None:
     """Compile and shard the layers, as asked. The output head belongs to the root, so it is whole in its forward."""
-    layers = list(chain(*map(blocks, models)))
+    layers = [layer for model in models for layer in blocks(model)]
     if args.compile:
         for layer in layers:
             layer.compile(dynamic=True)
     if args.fsdp:  # it makes the casts to bf16: autocast would keep a cast copy of every whole layer
         dtypes = (torch.bfloat16, torch.float32) if args.dtype == "bfloat16" else (None, None)
-        mesh = dist.device_mesh.init_device_mesh(device().type, (WORLD,))
+        mesh = dist.init_device_mesh(device().type, (WORLD,))
         for part in [*layers, root]:
             fsdp.fully_shard(part, mesh=mesh, reshard_after_forward=True, mp_policy=fsdp.MixedPrecisionPolicy(*dtypes))
 
@@ -1835,23 +1843,17 @@ def unsharded(x: Tensor) -> Tensor:
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def on_host(tensors: Tensors) -> Tensors:
     """Every process helps to gather the tensors, one at a time, and the first keeps them."""
     wholes = ((name, unsharded(x.detach())) for name, x in tensors.items())
     return {name: x.cpu().contiguous() for name, x in wholes if RANK == 0}
 
 
-# The optimiser and its checkpoint
-
-
-def make_optimizer(weights: dict[str, Tensor], args: Args) -> torch.optim.AdamW:
-    matrices = {"params": [p for p in weights.values() if p.ndim > 1], "weight_decay": args.weight_decay}
-    others = {"params": [p for p in weights.values() if p.ndim <= 1], "weight_decay": 0.0}
-    return torch.optim.AdamW([matrices, others], lr=0.0, eps=args.adam_epsilon, fused=True)
+# The run: its optimiser, checkpoint and logs
 
 
 def learning_rate(step: int, total_steps: int, args: Args) -> float:
-    """Steps count from 1. transformers' schedules would spend the first step of a warm-up at rate 0."""
+    """Steps count from 1. transformers' schedules would spend the first step of a warm-up at learning rate 0."""
     if step <= args.warmup_steps:
         return args.learning_rate * (step / args.warmup_steps)
     progress = (step - 1 - args.warmup_steps) / (total_steps - args.warmup_steps)
@@ -1860,208 +1862,221 @@ def learning_rate(step: int, total_steps: int, args: Args) -> float:
 
 
 def clip_gradient(model: nn.Module, args: Args) -> float:
-    """Returns the gradient's norm before clipping."""
     norm = unsharded(nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)).item()
     require(math.isfinite(norm), "the gradient is not finite: lower --learning_rate, or use --dtype float32")
-    return norm
+    return norm  # as it was before clipping
 
 
-def save_checkpoint(run: "Run", args: Args) -> None:
-    tensors: dict[str, Tensor] = {}
+def save_checkpoint(run: "Run") -> None:
+    tensors: Tensors = {}
     for name, p in run.weights.items():
         tensors |= on_host({f"{name}/{key}": x for key, x in {"weight": p, **run.optimizer.state[p]}.items()})
     if RANK == 0:
-        metadata = {"format_version": "1", "step": str(run.step), "state": json.dumps(run.state)}
-        with staged(Path(args.output_dir), args) as stage:
+        metadata = {"format_version": "1", "step": str(run.state["step"]), "state": json.dumps(run.state)}
+        with staged(run.folder, run.args) as stage:
             safetensors.torch.save_file(tensors, stage / CHECKPOINT, metadata)
 
 
-def saved_state(args: Args) -> tuple[int, dict[str, Any]]:
-    """The step and the state in the checkpoint, if there is one to resume."""
+def saved_state(args: Args) -> dict:
+    """What the checkpoint holds beside its tensors. It has no `version` if the first release began the run."""
     if not (path := Path(args.output_dir, CHECKPOINT)).exists():
-        return 0, {}
+        return {"step": 0, "version": "0.2", "elapsed": 0.0}
     with explained(f"cannot resume from {path}"), safetensors.safe_open(path, "pt") as file:
         require(file.metadata()["format_version"] == "1", f"{path} needs a later release of this script")
-        return int(file.metadata()["step"]), json.loads(file.metadata()["state"])
-
-
-def began_in_version_0_1(args: Args) -> bool:
-    """Such a run goes on with the rows it had: that version held out single pairs, and left folders to datasets."""
-    step, state = saved_state(args)
-    return step > 0 and "version" not in state
+        return json.loads(file.metadata()["state"]) | {"step": int(file.metadata()["step"])}
 
 
 @torch.no_grad()
-def load_checkpoint(run: "Run", args: Args) -> None:
-    with safetensors.safe_open(Path(args.output_dir, CHECKPOINT), "pt") as file:
-        for full_name in file.offset_keys():
-            name, key = full_name.split("/")
-            p, x = run.weights[name], file.get_tensor(full_name).to(device(), copy=True)
-            if isinstance(p, DTensor) and key != "step":
-                x = distribute_tensor(x, p.device_mesh, p.placements)
-            run.optimizer.state[p][key] = x
+def load_checkpoint(run: "Run") -> None:
+    for full_name, saved in safetensors.torch.load_file(run.folder / CHECKPOINT).items():
+        name, key = full_name.split("/")
+        p, x = run.weights[name], saved.to(device(), copy=True)
+        if isinstance(p, DTensor) and key != "step":
+            x = distribute_tensor(x, p.device_mesh, p.placements)
+        run.optimizer.state[p][key] = x
     for p in run.weights.values():
         p.copy_(run.optimizer.state[p].pop("weight"))
 
 
-# The run and its logs
+def checked_state(data: Data, args: Args) -> dict:
+    """The saved state, with digests of all that the run reads. Older checkpoints lack some, or their second halves."""
+    state, split = saved_state(args), json.dumps([len(data.train), data.train[0]["ids"], data.eval[:]])
+    digests = {flag: fingerprint(path, args) for flag, path in asdict(args).items() if flag.endswith("_path") and path}
+    digests |= {"data": data.digest, "split": hashlib.sha256(split.encode()).hexdigest()}
+    for key, digest in digests.items():
+        name = DATA_NAMES.get(key) or f"--{key} {getattr(args, key)}"
+        require(digest.startswith(state.get(key, "")), f"cannot resume: {name} has changed since the checkpoint")
+    return state | digests
 
 
 class Run:
-    """Counts the steps, and sees that each one is logged, and saved when that is due."""
+    """Counts the steps, logs each one, and saves when that is due. Only the first process writes."""
 
-    def __init__(self, model: nn.Module, data: Data, steps: int, budget: int, save: Callable, args: Args) -> None:
-        require(steps or len(data.eval), "nothing to train, and no rows to evaluate on: see --eval_samples")
-        self.args, self.tokens_per_pass, self.save_model = args, budget, save
+    def __init__(self, model: Any, data: Data, steps: int, budget: int, save: Callable, args: Args) -> None:
+        require(steps or data.eval, "nothing to train, and no rows to evaluate on: see --eval_samples")
+        self.args, self.folder, self.tokens_per_pass, self.save_model = args, Path(args.output_dir), budget, save
         self.total_steps = min(steps, 3) if args.sanity_check else steps
-        self.weights = trainable(model)
-        self.optimizer = make_optimizer(self.weights, args)
-        self.model: Any = nn.parallel.DistributedDataParallel(model) if WORLD > 1 and not args.fsdp else model
+        self.model, self.weights = model, trainable(model)
+        matrices = {"params": [p for p in self.weights.values() if p.ndim > 1], "weight_decay": args.weight_decay}
+        others = {"params": [p for p in self.weights.values() if p.ndim <= 1], "weight_decay": 0.0}
+        self.optimizer = torch.optim.AdamW([matrices, others], lr=0.0, eps=args.adam_epsilon, fused=True)
+        if WORLD > 1 and not args.fsdp:  # without the option, DDP keeps a second copy of the gradients
+            self.model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
-        paths = {flag: path for flag, path in asdict(args).items() if flag.endswith("_path") and path}
-        inputs = on_main(lambda: {flag: fingerprint(path, args) for flag, path in paths.items()})
-        self.step, saved = saved_state(args)
-        self.state = inputs | (saved or {"version": "0.2", "elapsed": 0.0, "data": data.digest})  # kept in checkpoints
-        require(self.state["data"] == data.digest, "--resume: the rows of --dataset_name are not those it trained on")
-        for flag, path in paths.items():
-            require(self.state[flag] == inputs[flag], f"--resume: --{flag} {path} has other weights than it had")
+        self.state = on_main(lambda: checked_state(data, args))
+        self.step = self.state["step"]
         require(self.step <= self.total_steps, f"the checkpoint is already at step {self.step}: make the run longer")
-        if saved:
-            load_checkpoint(self, args)
+        if self.step:
+            load_checkpoint(self)
 
-        self.metrics: dict[str, float] = {}  # of the step in hand
-        self.log, self.stopping = Log(self.step, args), False
+        self.metrics: dict = {}  # of the current step
+        self.at_end, self.tensorboard, self.wandb, self.stopping = ExitStack(), None, None, False
+        if RANK == 0:
+            self.open_logs(args)
         self.began = time.perf_counter() - self.state["elapsed"]
-        say(f"At step {self.step} of {self.total_steps}, {budget} tokens a pass on {device()}, in {args.output_dir}")
+        say(f"At step {self.step}/{self.total_steps} in {self.folder}, on {device()}, {budget} tokens per micro-batch")
+
+    def open_logs(self, args: Args) -> None:
+        with staged(self.folder, args) as stage:
+            (stage / "args.yaml").write_text(yaml.safe_dump(asdict(args) | {"resume": False}, sort_keys=False))
+            for name in ("metrics.jsonl", "samples.jsonl"):  # keep the whole lines, up to the checkpoint's step
+                path = self.folder / name
+                records = map(parsed, path.read_bytes().splitlines() if self.step and path.exists() else [])
+                kept = [record for record in records if isinstance(record, dict) and record["step"] <= self.step]
+                (stage / name).write_text("".join(f"{json.dumps(record)}\n" for record in kept))
+        if "tensorboard" in args.report_to:
+            from torch.utils.tensorboard import SummaryWriter
+
+            writer = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
+            self.tensorboard = self.at_end.enter_context(writer)
+        if "wandb" in args.report_to:
+            if not (run_id := self.folder / "wandb_run_id").exists():
+                run_id.write_text(uuid.uuid4().hex)
+            options: dict = {"name": self.folder.name, "dir": self.folder, "config": asdict(args), "resume": "allow"}
+            with explained("--report_to wandb needs the package, and `wandb login` or WANDB_MODE=offline"):
+                import wandb
+
+                run = wandb.init(project=os.getenv("WANDB_PROJECT", "plain-rlhf"), id=run_id.read_text(), **options)
+            run.define_metric("*", step_metric="step")  # on its own axis, W&B drops the steps that a resume repeats
+            self.wandb = self.at_end.enter_context(run)
 
     def steps(self) -> Iterator[int]:
         """The steps that remain, counted from 1, each at its learning rate."""
-        if self.step:
-            self.export()  # in case that was what failed
-        with ExitStack() as restore:
+        signals = [signal.SIGTERM, signal.SIGINT]
+        if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup must keep working
+            signals.append(signal.SIGHUP)
+        with self.at_end:
+            if self.step:
+                self.export()  # in case that was what failed
+            elif not self.total_steps:
+                self.log_metrics()  # of an evaluation without training
             with suppress(ValueError):  # only the main thread can take signals
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    restore.callback(signal.signal, number, signal.signal(number, self.stop_soon))
-            while self.step < self.total_steps:
+                for number in signals:
+                    self.at_end.callback(signal.signal, number, signal.signal(number, self.stop_soon))
+            for _ in trange(self.step, self.total_steps, leave=False, disable=RANK > 0 or None):  # None: on a terminal
                 self.step += 1
                 for group in self.optimizer.param_groups:
                     group["lr"] = learning_rate(self.step, self.total_steps, self.args)
                 yield self.step
+        del self.model  # DDP can deadlock if it outlives its process group
 
     def stop_soon(self, *_: Any) -> None:
         self.stopping = True
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
 
-    def passes(self, sizes: dict[int, int]) -> Iterator[tuple[list[int], int]]:
+    def micro_batches(self, sizes: dict) -> Iterator[tuple]:
         parts = micro_batches(sizes, self.tokens_per_pass)
         for part in parts:
-            self.model.require_backward_grad_sync = part is parts[-1]  # DDP exchanges gradients in the last pass
+            self.model.require_backward_grad_sync = part is parts[-1]  # DDP exchanges gradients after the last one
             yield part
 
     def due(self, every: int) -> bool:
         return self.step == self.total_steps or (every > 0 and self.step % every == 0)
 
     def end_step(self) -> None:
-        self.state["elapsed"], rate = time.perf_counter() - self.began, self.optimizer.param_groups[0]["lr"]
-        self.log.metrics(self.step, {"elapsed": self.state["elapsed"], "learning_rate": rate} | self.metrics)
-        self.metrics = {}
-        self.state["snapshot"] = self.args.export_steps > 0 and self.step % self.args.export_steps == 0
+        args = self.args
+        self.log_metrics()
+        self.state["snapshot"] = args.export_steps > 0 and self.step % args.export_steps == 0
         stopping = mean_over_processes(tensor(float(self.stopping))) > 0 and self.step < self.total_steps
-        if self.step:  # step 0 is an evaluation without training
-            if stopping or (self.args.save_steps and self.due(self.args.save_steps)):
-                save_checkpoint(self, self.args)
-            self.export()
+        if stopping or (args.save_steps and self.due(args.save_steps)):
+            save_checkpoint(self)
+        self.export()
         if stopping:
-            sys.exit(f"Stopped after step {self.step}: {how_to_resume(self.args)}" if RANK == 0 else 0)
+            sys.exit(f"Stopped after step {self.step}: {how_to_resume(args)}" if RANK == 0 else 0)
 
     def export(self) -> None:
         args, base = self.args, self.args.model_name_or_path
         if args.use_peft and self.due(args.export_steps):  # the base is read again, to merge the adapter into it
             is_same = on_main(lambda: fingerprint(base, args)) == self.state["model_name_or_path"]
-            require(is_same, f"--model_name_or_path {base} has other weights now. Restore them, then --resume")
+            require(is_same, f"--model_name_or_path {base} has changed during the run. Restore it, then --resume")
         if self.state.get("snapshot"):
-            self.save_model(Path(args.output_dir, f"step-{self.step}"))
+            self.save_model(self.folder / f"step-{self.step}")
         if self.step == self.total_steps:
-            files = self.save_model(Path(args.output_dir))
-            say(f"Saved to {args.output_dir}")
+            files = self.save_model(self.folder)
+            say(f"Saved to {self.folder}")
             if args.push_to_hub and RANK == 0:
                 push(files, args)
 
-    def close(self) -> None:
-        del self.model  # DDP can deadlock if it outlives its process group
-        self.log.trackers.close()
-
-
-class Log:
-    """args.yaml, metrics.jsonl, samples.jsonl, the terminal and the trackers. Only the first process writes."""
-
-    def __init__(self, step: int, args: Args) -> None:
-        self.folder, self.trackers = Path(args.output_dir), ExitStack()
-        self.tensorboard = self.wandb = None
-        if RANK > 0:
-            return
-        with staged(self.folder, args) as stage:
-            (stage / "args.yaml").write_text(yaml.safe_dump(asdict(replace(args, resume=False)), sort_keys=False))
-        self.append("metrics.jsonl", step, [])
-        for path in filter(Path.exists, [self.folder / "metrics.jsonl", self.folder / "samples.jsonl"]):
-            lines = path.read_bytes().split(b"\n")[:-1] if step else []  # later steps will be taken again
-            os.truncate(path, sum(len(line) + 1 for line in lines if json.loads(line)["step"] <= step))
-        if "tensorboard" in args.report_to:
-            from torch.utils.tensorboard import SummaryWriter
-
-            writer = SummaryWriter(self.folder / "tensorboard", purge_step=step + 1)
-            self.tensorboard = self.trackers.enter_context(writer)
-        if "wandb" in args.report_to:
-            import wandb
-
-            if not (run_id := self.folder / "wandb_run_id").exists():
-                run_id.write_text(uuid.uuid4().hex)
-            project = os.environ.get("WANDB_PROJECT", "plain-rlhf")
-            options: dict = {"project": project, "name": self.folder.name, "dir": self.folder, "config": asdict(args)}
-            with explained("--report_to wandb needs `wandb login`, or WANDB_MODE=offline"):
-                self.wandb = self.trackers.enter_context(wandb.init(id=run_id.read_text(), resume="allow", **options))
-
-    def append(self, name: str, step: int, records: list[dict]) -> None:
+    def append(self, name: str, records: list[dict]) -> None:
         if RANK == 0:
-            with explained(f"cannot write {self.folder / name}"), (self.folder / name).open("a") as file:
-                file.writelines(json.dumps({"step": step} | record) + "\n" for record in records)
+            with explained(f"cannot write {self.folder / name}"), open(self.folder / name, "a") as file:
+                file.writelines(json.dumps({"step": self.step} | record) + "\n" for record in records)
 
-    def metrics(self, step: int, metrics: dict[str, float]) -> None:
-        self.append("metrics.jsonl", step, [metrics])
-        say(f"step {step}: " + ", ".join(f"{name} {x:.4g}" for name, x in metrics.items() if re.match(SHOWN, name)))
+    def log_metrics(self) -> None:
+        elapsed = self.state["elapsed"] = time.perf_counter() - self.began
+        metrics = {"elapsed": elapsed, "learning_rate": self.optimizer.param_groups[0]["lr"]} | self.metrics
+        self.metrics, self.state["step"] = {}, self.step  # the last whole step
+        self.append("metrics.jsonl", [metrics])
         if self.tensorboard:
             for name, value in metrics.items():
-                self.tensorboard.add_scalar(name, value, step)
+                self.tensorboard.add_scalar(name, value, self.step)
             self.tensorboard.flush()
         if self.wandb:
-            self.wandb.log(metrics, step=step, commit=True)
+            self.wandb.log(metrics | {"step": self.step})
 
-    def samples(self, step: int, samples: list[dict]) -> None:
-        self.append("samples.jsonl", step, samples)
+        shown = {name: f"{value:.4g}" for name, value in metrics.items() if re.match(SHOWN, name)}
+        left = tqdm.format_interval(elapsed * (self.total_steps - self.step) / max(1, self.step))
+        say(f"step {self.step}/{self.total_steps}, {left} left: {', '.join(map(' '.join, shown.items()))}")
+        first = self.state.setdefault("first", shown)
+        if self.step == self.total_steps > 0:
+            say(f"Finished in {tqdm.format_interval(elapsed)}. At the start -> at the end:")
+            for name, value in shown.items():
+                say(f"  {name:<26}{first.get(name.replace('eval/', 'initial/'), 'not measured'):>12} -> {value}")
+
+    def log_samples(self, samples: list[dict]) -> None:
+        self.append("samples.jsonl", samples)
         for sample in samples[:4]:
-            say("  " + " | ".join(x[-200:] if isinstance(x, str) else f"{x:.2f}" for x in sample.values()))
+            say("  " + " | ".join(x[-200:] if isinstance(x, str) else f"{name} {x:.4g}" for name, x in sample.items()))
         if self.tensorboard:
-            self.tensorboard.add_text("samples", f"    {json.dumps(samples[:6])}", step)  # indented: not Markdown
+            self.tensorboard.add_text("samples", f"    {json.dumps(samples[:6])}", self.step)  # indented: not Markdown
         if self.wandb:
             import wandb
 
-            self.wandb.log({"samples": wandb.Table([*samples[0]], [[*x.values()] for x in samples])}, step=step)
+            self.wandb.log({"samples": wandb.Table([*samples[0]], [[*x.values()] for x in samples])}, commit=False)
 
 
-# Messages
+# Messages, flags and start-up
+
+CHECKPOINT = "checkpoint.safetensors"
+SCRATCH = ".scratch"  # in --output_dir: for the tokens, and for files while they are written
+DATA_NAMES = {"data": "--dataset_name", "split": "the validation split, --eval_dataset_name or the tokenizer"}
+FREE_ON_RESUME = {"output_dir", "resume", "micro_batch_tokens", "fsdp", "gradient_checkpointing", "compile"}
+FREE_ON_RESUME |= {"save_steps", "eval_steps", "export_steps", "report_to", "push_to_hub", "hub_model_id"}
+FREE_ON_RESUME |= {"dataset_num_proc", "attn_implementation"}
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal or be more than it can encode, so such letters are spelt out."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    """Control characters in the data must not act on the terminal, so they are escaped."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def say(message: str) -> None:
     if RANK == 0:
         try:
-            print(printable(message), flush=True)
+            with tqdm.external_write_mode():
+                print(printable(message), flush=True)
+        except UnicodeEncodeError:
+            say(ascii(message)[1:-1])
         except OSError:  # a closed pipe must not end the run
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -2087,19 +2102,10 @@ def explained(context: str) -> Iterator[None]:
 
 
 def how_to_resume(args: Args) -> str:
-    return f'go on with --config "{args.output_dir}/args.yaml" --resume'
+    return f'continue with --config "{args.output_dir}/args.yaml" --resume'
 
 
-# Flags and start-up
-
-CHECKPOINT = "checkpoint.safetensors"
-SCRATCH = ".scratch"  # in --output_dir: for the tokens, and for files while they are written
-FREE_ON_RESUME = {"output_dir", "resume", "micro_batch_tokens", "fsdp", "gradient_checkpointing", "compile"}
-FREE_ON_RESUME |= {"save_steps", "eval_steps", "export_steps", "report_to", "push_to_hub", "hub_model_id"}
-FREE_ON_RESUME |= {"dataset_num_proc", "attn_implementation"}
-
-
-def read_config(args: Args) -> dict[str, Any]:
+def read_config(args: Args) -> dict:
     """The values in --config. They keep their spelling: YAML would turn 007 into 7, and `no` into False."""
     if not args.config:
         return {}
@@ -2113,12 +2119,12 @@ def read_config(args: Args) -> dict[str, Any]:
         require(name in asdict(args), f"unknown key {key} in {path}: see --help, and docs/trl.md for TRL's flags")
         values[name] = value if value is None or isinstance(getattr(args, name), bool) else spelt[key]
     require(len(values) == len(getattr(yaml.compose(data), "value", [])), f"a key appears twice in {path}")
-    if args.resume and path.name == "args.yaml" and path.with_name("metrics.jsonl").exists():
-        values["output_dir"] = path.parent  # a run goes on where it lies now, even if it was copied or moved
+    if args.resume and path.name == "args.yaml" and {CHECKPOINT, "metrics.jsonl"} & set(os.listdir(path.parent)):
+        values["output_dir"] = path.parent  # a run continues where it is now, even if it was copied or moved
     return values
 
 
-def as_flags(values: dict[str, Any]) -> list[str]:
+def as_flags(values: dict) -> list[str]:
     flags = []
     for name, value in values.items():
         if isinstance(value, bool):
@@ -2135,51 +2141,36 @@ def check_flags(args: Args) -> None:
         if type(value) in (int, float):
             require(value > 0 or name not in POSITIVE, f"--{name} must be above 0, not {value}")
             require(math.isfinite(value) and (value >= 0 or "score" in name), f"--{name} cannot be {value}")
-    is_quantised = args.load_in_4bit or args.load_in_8bit
     require(args.model_name_or_path and args.dataset_name, "give --model_name_or_path and --dataset_name, or --config")
     require(all(re.fullmatch(".+=.+", pair) for pair in args.columns), "--columns takes pairs NEW=OLD")
-    require("::" not in os.path.abspath(args.output_dir), "datasets cannot write under `::`: see --output_dir")
     require(args.output_dir or not args.resume, "--resume needs --output_dir")
-    require(not (args.load_in_4bit and args.load_in_8bit), "give --load_in_4bit or --load_in_8bit, not both")
-    require(not is_quantised or (args.use_peft and not args.fsdp), "quantised weights need --use_peft, and no --fsdp")
+    if args.load_in_4bit or args.load_in_8bit:
+        require(args.load_in_4bit != args.load_in_8bit, "give --load_in_4bit or --load_in_8bit, not both")
+        require(args.use_peft and not args.fsdp, "quantised weights need --use_peft, and no --fsdp")
     require(not args.fsdp or WORLD > 1, "--fsdp needs several processes: start with torchrun --nproc-per-node N")
-    for package in ("peft", *args.report_to) if args.use_peft else args.report_to:
-        require(find_spec(package), f"{package} is missing: pip install {package}")
-
-
-def check_resume(folder: Path, args: Args) -> None:
-    require(args.resume, f"{folder} is not empty: add --resume to go on with its run, or choose another --output_dir")
-    require((folder / "args.yaml").exists(), f"{folder} holds no run to resume")
-    is_finished = any(folder.glob("model*.safetensors")) and not (folder / CHECKPOINT).exists()
-    require(not is_finished, f"{folder} holds a finished model and no checkpoint: choose another --output_dir")
-    saved = parse(["--config", str(folder / "args.yaml")])
-    require(not saved.sanity_check, f"{folder} holds a --sanity_check: start the real run in another --output_dir")
-    free = FREE_ON_RESUME | RUN_LENGTH if args.lr_scheduler_type == "constant" else FREE_ON_RESUME
-    changed = [f"--{k} (was {old})" for k, old in asdict(saved).items() if k not in free and getattr(args, k) != old]
-    require(not changed, f"--resume would change {', '.join(changed)}. To keep them, {how_to_resume(args)}")
-
-
-def remove_if_unused(folder: Path) -> None:
-    if [path.name for path in folder.glob("*")] == [".lock"]:  # the start was refused
-        shutil.rmtree(folder)
 
 
 def take_folder(args: Args, at_exit: ExitStack) -> str:
     """Check and lock the output folder, and clear what a kill has left in it. The lock ends with the process."""
     folder = Path(args.output_dir)
+    if not folder.exists():  # then a refused start leaves no folder behind
+        at_exit.callback(lambda: shutil.rmtree(folder) if [*folder.glob("*")] == [folder / ".lock"] else None)
     if {path.name for path in folder.glob("*")} - {".lock", SCRATCH, "args.yaml.partial"}:
-        check_resume(folder, args)
+        require(args.resume, f"{folder} is not empty: add --resume to continue its run, or choose another --output_dir")
+        require((folder / "args.yaml").exists(), f"{folder} holds no run to resume")
+        if any(folder.glob("model*.safetensors")) and not (folder / CHECKPOINT).exists():
+            fail(f"{folder} holds a finished model and no checkpoint: choose another --output_dir")
+        saved = asdict(parse(["--config", f"{folder}/args.yaml"])).items()
+        free = FREE_ON_RESUME | RUN_LENGTH if args.lr_scheduler_type == "constant" else FREE_ON_RESUME
+        changed = [f"--{flag} (was {old})" for flag, old in saved if flag not in free and getattr(args, flag) != old]
+        require(not changed, f"--resume would change {', '.join(changed)}. To keep them, {how_to_resume(args)}")
     if args.push_to_hub:
         hub_repository(args)  # a missing token shows now, not after training
-    if not folder.exists():
-        at_exit.callback(remove_if_unused, folder)
     with explained(f"cannot write to {folder}, or another run is using it"):
         at_exit.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
         at_exit.callback(shutil.rmtree, folder / SCRATCH, ignore_errors=True)
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         (folder / SCRATCH).mkdir()
-    for path in [*folder.glob(".tmp??????"), *folder.glob(f"{CHECKPOINT}.partial")]:  # as version 0.1 left them
-        path.unlink()
     return args.output_dir
 
 
@@ -2190,20 +2181,23 @@ def launch(args: Args) -> Iterator[Args]:
     args = parse(as_flags({name: value for name, value in asdict(args).items() if value != getattr(Args, name)}))
     check_flags(args)
     if args.sanity_check:
-        args.batch_size, args.eval_samples = min(args.batch_size, 8), min(args.eval_samples, 8)
-        args.report_to, args.push_to_hub = (), False
+        say("This is only a --sanity_check, also if resumed. Start the real run in another --output_dir")
+        args.batch_size = min(args.batch_size, max(8, getattr(args, "num_mini_batches", 1)))
+        args.eval_samples, args.report_to, args.push_to_hub = min(args.eval_samples, 8), (), False
     has_bf16 = device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     args.dtype = args.dtype or ("bfloat16" if has_bf16 else "float32")
     args.output_dir = args.output_dir or f"runs/{SCRIPT}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     if args.dtype == "bfloat16-pure" and 0 < args.learning_rate < 2e-5:
-        say(f"warning: bf16 weights round most steps of {args.learning_rate:g} away; --dtype bfloat16 keeps them")
+        say("warning: bf16 weights round away most updates at this --learning_rate: use --dtype bfloat16")
     transformers.logging.set_verbosity_error()
-    if not os.isatty(2):
+    if RANK > 0 or not os.isatty(2):
         transformers.logging.disable_progress_bar()
         datasets.disable_progress_bars()
     if device().type == "cuda":
         torch.cuda.set_device(device())
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change at every pass
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for each shape, and ours change all the time
+        if args.dtype == "float32":  # SDPA has no fused kernel for grouped queries in fp32, so have the keys repeated
+            transformers.integrations.sdpa_attention.use_gqa_in_sdpa = lambda *_: False
     if WORLD > 1:  # the timeout is long because the others wait while the first process prepares the data
         dist.init_process_group("nccl" if device().type == "cuda" else "gloo", timeout=timedelta(hours=2))
     with ExitStack() as at_exit:

@@ -25,13 +25,12 @@ import tempfile
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from functools import cache, lru_cache, partial
-from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TextIO
@@ -42,17 +41,19 @@ import huggingface_hub
 import jinja2
 import numpy as np
 import pyarrow.parquet
+import regex
 import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
 import tyro
 import yaml
-from datasets import Dataset
+from datasets import Dataset, Value
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm, trange
 from transformers import PreTrainedConfig as Config
 from transformers import PreTrainedModel as Model
 from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -60,70 +61,72 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from rlhf_kernels import keep_gradient, speed_up_linear_layers
 
 __all__ = ["Args", "main"]
+Ids = list[int]  # token ids
+Tensors = dict[str, Tensor]
 
 
 @dataclass
 class Args:
     config: str | None = None  # YAML file with values for any of these flags. The command line wins.
-    sanity_check: bool = False  # Three small steps on a slice of the data, with no trackers and no upload.
+    sanity_check: bool = False  # Try the set-up with three small steps, without trackers or upload.
 
     # Model
     model_name_or_path: str = ""  # Hub id or folder. A LoRA adapter is merged into its base on loading.
     tokenizer_name: str | None = None  # Hub id or folder of the tokenizer, if not the model's own.
     model_revision: str | None = None  # Branch, tag or commit of the model on the Hub.
     attn_implementation: str | None = None  # eager, sdpa, flash_attention_2, ... By default transformers chooses.
-    trust_remote_code: bool = False  # Run the code that comes with a model.
+    trust_remote_code: bool = False  # Allow the custom code that comes with a model to run.
 
     # Data
-    dataset_name: str = ""  # Hub id, folder, or a .jsonl .json .csv .tsv .parquet or .txt file, perhaps compressed.
+    dataset_name: str = ""  # Hub id, folder, or a .jsonl .json .csv .tsv .parquet or .txt file (may be compressed).
     dataset_config: str | None = None  # Configuration of a Hub data set.
     dataset_train_split: str = "train"  # Split to train on. In a folder, a file's name is its split.
     dataset_eval_split: str | None = None  # By default `validation`, or else up to a tenth of the rows is held out.
-    eval_dataset_name: str | None = None  # A separate source to evaluate on.
-    dataset_num_proc: int = 1  # Processes that tokenise.
+    eval_dataset_name: str | None = None  # A separate data set to evaluate on.
+    dataset_num_proc: int = 1  # Number of processes for tokenising.
     columns: tuple[str, ...] = ()  # NEW=OLD ...: rename columns. OLD may be nested, as in prompt=prompt.text.
-    preprocess: str | None = None  # FILE.py:FUNC, run after --columns: a row in, a row out, or None to drop it.
+    preprocess: str | None = None  # FILE.py:FUNC, run after --columns. It returns the new row, or None to drop it.
 
     # Training
-    batch_size: int = 64  # Pairs per step, over all processes.
-    num_train_epochs: float = 1.0  # Passes over the data.
+    batch_size: int = 64  # Pairs per step, summed over all processes.
+    num_train_epochs: float = 1.0  # How many times to go through the data.
     max_steps: int | None = None  # Train for this many steps instead. 0 only evaluates, and scores every pair.
-    max_length: int | None = None  # Most tokens in a text. By default 1024, or the model's context if that is shorter.
+    max_length: int | None = None  # Maximum tokens in a text. By default 1024, or the model's context if shorter.
     overlong: Literal["drop", "keep_start", "keep_end"] = "drop"  # What to do if either text is longer.
     center_rewards_coefficient: float = 0.0  # Weight of (chosen + rejected)^2 in the loss, a pull towards 0.
-    normalize_on: Literal["chosen", "all", "none"] = "chosen"  # The texts that get mean score 0.
-    normalize_std: bool = False  # They also get standard deviation 1.
+    normalize_on: Literal["chosen", "all", "none"] = "chosen"  # Shift scores so that these texts have mean 0.
+    normalize_std: bool = False  # Also scale scores so that those texts have standard deviation 1.
 
     # Optimiser (AdamW)
     learning_rate: float = 3e-6  # Peak learning rate.
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "cosine"  # Linear and cosine decay to 0.
-    warmup_steps: int = 0  # Steps over which the rate rises to its peak.
+    warmup_steps: int = 0  # Steps over which the learning rate rises to its peak.
     weight_decay: float = 0.0  # Decoupled weight decay, on matrices only.
     adam_epsilon: float = 1e-5  # As in the papers' code. PyTorch's default is 1e-8.
     max_grad_norm: float = 0.0  # Clip the gradient to this norm. 0 does not clip.
-    seed: int = 0  # Decides all that is random.
+    seed: int = 0  # Seed of all random numbers.
 
     # Memory and speed
-    micro_batch_tokens: int | None = None  # Tokens per pass, by default what fits. It does not change the result.
+    micro_batch_tokens: int | None = None  # Tokens per micro-batch, by default what fits. Lower it to save memory.
     dtype: Literal["float32", "bfloat16", "bfloat16-pure"] | None = None  # bfloat16 is autocast, the default on GPUs.
-    compile: bool = False  # Compile the layers for training.
-    gradient_checkpointing: bool = False  # Recompute each layer's activations in backward.
+    compile: bool = False  # Use torch.compile for training.
+    gradient_checkpointing: bool = False  # Save memory by recomputing activations in the backward pass.
     use_peft: bool = False  # Train LoRA adapters instead of all weights.
     lora_r: int = 16  # Rank of the adapters.
     lora_alpha: int = 32  # Adapters are scaled by alpha / r.
     lora_target_modules: tuple[str, ...] = ()  # Modules to adapt. By default, all linear layers but the output head.
     load_in_4bit: bool = False  # With --use_peft, hold the frozen weights in NF4.
-    load_in_8bit: bool = False  # Or hold them in int8.
+    load_in_8bit: bool = False  # With --use_peft, hold the frozen weights in int8.
     fsdp: bool = False  # Under torchrun, shard the weights with FSDP2 instead of copying them with DDP.
 
     # Evaluation and output
-    eval_samples: int = 1024  # Most rows to evaluate on. 0 turns evaluation off.
-    eval_steps: int = 0  # Evaluate every so many steps, as well as at the end.
+    eval_samples: int = 1024  # Evaluate on at most this many rows. 0 turns evaluation off.
+    eval_steps: int = 0  # Evaluate every N steps, as well as at the end.
     output_dir: str = ""  # A new or empty folder. By default, a new one under runs/.
-    save_steps: int = 100  # Replace the checkpoint every so many steps, and at the end. 0 writes none.
-    export_steps: int = 0  # Every so many steps, also save the model in step-N/.
-    resume: bool = False  # Go on from the checkpoint in --output_dir.
-    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()  # Trackers, beside metrics.jsonl.
+    save_steps: int = 100  # Replace the checkpoint every N steps, and at the end. 0 writes none.
+    export_steps: int = 0  # Also save the model every N steps, in step-N/.
+    resume: bool = False  # Continue from the checkpoint in --output_dir.
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()  # Log to these as well as to metrics.jsonl.
     push_to_hub: bool = False  # Upload the model with a model card. A new repository is private.
     hub_model_id: str | None = None  # USER/NAME on the Hub. By default, the name of --output_dir.
 
@@ -150,10 +153,14 @@ def initialise_head(weight: Tensor) -> None:
     nn.init.normal_(weight, std=1 / math.sqrt(weight.shape[1] + 1))
 
 
-def normalisation(scores: Tensor, args: Args) -> dict[str, float]:
-    sample = scores[:, 0] if args.normalize_on == "chosen" else scores
-    spread = sample.std(correction=0).item()
-    return {"score_mean": sample.mean().item(), "score_std": spread if args.normalize_std and spread > 0 else 1.0}
+def normalise(run: "Run", model: "RewardModel", data: "Data", args: Args) -> None:
+    """Measure the shift and scale that are saved with the model, on the first pairs that it was trained on."""
+    if args.normalize_on != "none":
+        seen = shuffled(len(data.train), args.seed, epoch=0)[: min(512, run.step * args.batch_size)]
+        scores = score_all(run, model, data.train.select(seen).to_list())
+        sample = scores[:, 0] if args.normalize_on == "chosen" else scores
+        spread = sample.std(correction=0).item() if args.normalize_std else 1.0
+        run.state["normalisation"] = {"score_mean": sample.mean().item(), "score_std": spread or 1.0}
 
 
 class RewardModel(nn.Module):
@@ -165,23 +172,31 @@ class RewardModel(nn.Module):
         self.shares_prompts = can_share_prompts(classifier.config)
 
     def forward(self, pairs: list[dict]) -> Tensor:
-        if self.shares_prompts:  # the same scores as below, from one pass over a pair's prompt instead of two
+        if self.shares_prompts:  # the same scores as below, but a pair's prompt is computed once instead of twice
             return score_with_shared_prompts(self.classifier, pairs)
-        texts = [ids for pair in pairs for ids in pair["ids"]]
-        ids = pad(texts, self.classifier.config.get_text_config().pad_token_id)  # (2B, L)
+        texts, config = [ids for pair in pairs for ids in pair["ids"]], self.classifier.config
+        if config.is_encoder_decoder and len({ids.count(config.eos_token_id) for ids in texts}) > 1:
+            # BART and T5 take a batch only if its texts have equally many EOS tokens, so they read these one by one.
+            require(not isinstance(self, fsdp.FSDPModule), "--fsdp needs equally many EOS tokens in all texts")
+            return torch.cat([self.classifier(tensor([ids])).logits for ids in texts]).float().view(-1, 2)
+        ids = pad(texts, config.get_text_config().pad_token_id)  # (2B, L)
         mask = pad([[1] * len(text) for text in texts])
-        return self.classifier(input_ids=ids, attention_mask=mask).logits.float().view(-1, len(SIDES))
+        return self.classifier(input_ids=ids, attention_mask=mask).logits.float().view(-1, 2)
 
 
 def train(run: "Run", model: RewardModel, tokenizer: Tokenizer, data: "Data", args: Args) -> None:
+    if not run.total_steps:
+        evaluate(run, model, tokenizer, data)
+    elif run.step == run.total_steps:  # a resumed run that has no step left still saves a model
+        normalise(run, model, data, args)
     for step in run.steps():  # which sets each step's learning rate
         # 1. Take the next pairs.
         pairs = next_rows(data.train, step, args)
         sizes = {i: pass_size(model, pair) for i, pair in enumerate(pairs)}
 
-        # 2. Back-propagate their mean loss, accumulating the gradient over passes.
+        # 2. Back-propagate their mean loss, accumulating the gradient over micro-batches.
         total_loss, accuracy = tensor(0.0), tensor(0.0)
-        for indices, weight in run.passes(sizes):  # `weight` undoes the mean over processes; with one it is 1
+        for indices, weight in run.micro_batches(sizes):  # `weight` undoes the mean over processes; with one it is 1
             with autocast(args):
                 scores = run.model([pairs[i] for i in indices])  # run.model is `model`, in DDP under torchrun
             margins = tensor([pairs[i]["margin"] for i in indices])
@@ -195,11 +210,9 @@ def train(run: "Run", model: RewardModel, tokenizer: Tokenizer, data: "Data", ar
         run.optimizer.step()
         run.optimizer.zero_grad(set_to_none=False)  # large gradients add up in place
 
-        # 4. Before a model is saved, as it is at the last step, measure mean and spread on the first pairs trained on.
-        if run.due(args.export_steps) and args.normalize_on != "none":
-            seen = shuffled(len(data.train), args.seed, epoch=0)[: min(512, step * args.batch_size)]
-            scores = score_all(run, model, data.train.select(seen).to_list(), args)
-            run.state["normalisation"] = normalisation(scores, args)
+        # 4. Before a model is saved, as it is at the last step, measure the mean and spread of its scores.
+        if run.due(args.export_steps):
+            normalise(run, model, data, args)
 
         # 5. Now and then, see how it does on pairs that it does not train on.
         run.metrics["train/loss"] = mean_over_processes(total_loss).item()
@@ -208,7 +221,7 @@ def train(run: "Run", model: RewardModel, tokenizer: Tokenizer, data: "Data", ar
         run.metrics["train/grad_norm"] = grad_norm
         try:
             if run.due(args.eval_steps):
-                evaluate(run, model, tokenizer, data.eval.to_list(), args)
+                evaluate(run, model, tokenizer, data)
         finally:
             run.end_step()  # logs and saves, even if the evaluation fails
 
@@ -217,16 +230,16 @@ def main(args: Args) -> None:
     with launch(args) as args:
         config = load_config(args.model_name_or_path, args)
         tokenizer = with_pad_token(load_tokenizer(args.tokenizer_name or args.model_name_or_path, args))
-        context = classifier_context(config, tokenizer)
+        context = context_length(config, tokenizer)
         limit = args.max_length or min(1024, context)
         require(2 <= limit <= context, f"--max_length must be between 2 and the model's context of {context} tokens")
-        hold_out = hold_out_rows if began_in_version_0_1(args) else hold_out_prompts
+        hold_out = hold_out_prompts if "version" in saved_state(args) else hold_out_rows  # older runs keep their split
         encode = partial(encode_row, config, tokenizer, limit, args)
         data = on_main(lambda: load_data(find_splits, encode, hold_out, args))
         show_data(tokenizer, data)
 
         options = storage(args, frozen=args.use_peft, llm_int8_skip_modules=CLASSIFIER_HEADS)
-        classifier = load_reward_model(tokenizer, args, **options)  # a new head comes from initialise_head
+        classifier = load_reward_model(tokenizer, args, announce=True, **options)
         model = RewardModel(make_trainable(placed(classifier, args), args, **LORA_FOR_CLASSIFIERS))
         budget = tokens_per_pass(args, trained=[classifier])
         distribute(model, [classifier], args)
@@ -234,53 +247,42 @@ def main(args: Args) -> None:
         def save(folder: Path) -> list[str]:
             return save_reward_model(classifier, tokenizer, run.state["normalisation"], args, folder)
 
-        run = Run(model, data, steps_to_take(data, args), budget, save, args)
-        if run.total_steps:
-            run.state.setdefault("normalisation", {"score_mean": 0.0, "score_std": 1.0})
-            train(run, model, tokenizer, data, args)
-        else:
-            run.state["normalisation"] = saved_normalisation(config)
-            evaluate(run, model, tokenizer, data.eval.to_list(), args)
-            run.end_step()
-        run.close()
+        steps = math.ceil(args.num_train_epochs * math.ceil(len(data.train) / args.batch_size))
+        run = Run(model, data, steps if args.max_steps is None else args.max_steps, budget, save, args)
+        shift = run.state.setdefault("normalisation", {"score_mean": 0.0, "score_std": 1.0})
+        if not run.total_steps:  # a model that is only evaluated keeps its own
+            shift |= {name: getattr(config, name, default) for name, default in shift.items()}
+        train(run, model, tokenizer, data, args)
 
 
 # ---- Evaluation ----
 
 
-def score_all(run: "Run", model: RewardModel, pairs: list[dict], args: Args) -> Tensor:
+def score_all(run: "Run", model: RewardModel, pairs: list[dict]) -> Tensor:
     sizes = [pass_size(model, pair) for pair in pairs]
-    return infer(lambda indices: [model([pairs[i] for i in indices])], sizes, run.tokens_per_pass, args)[0]
+    return infer(lambda indices: [model([pairs[i] for i in indices])], sizes, run.tokens_per_pass, run.args)[0]
 
 
-def evaluate(run: "Run", model: RewardModel, tokenizer: Tokenizer, pairs: list[dict], args: Args) -> None:
-    if not pairs:
+def evaluate(run: "Run", model: RewardModel, tokenizer: Tokenizer, data: "Data") -> None:
+    if not (pairs := data.eval.to_list()):
         return
-    scores, margins = score_all(run, model, pairs, args), tensor([pair["margin"] for pair in pairs])
-    accuracy = wins(scores).mean().item()
-    run.metrics |= {
-        "eval/loss": preference_loss(scores, margins, args.center_rewards_coefficient).mean().item(),
-        "eval/accuracy": accuracy,
-        "eval/accuracy_stderr": math.sqrt(accuracy * (1 - accuracy) / len(pairs)),
-        "eval/longer_wins": wins(tensor([pair["lengths"] for pair in pairs])).mean().item(),
-    }
-    scores = (scores - run.state["normalisation"]["score_mean"]) / run.state["normalisation"]["score_std"]
-    samples: list[dict] = []
-    for pair, pair_scores in zip(pairs[:4] if run.total_steps else pairs, scores.tolist()):
-        samples.append({})
-        for side, ids, score in zip(SIDES, pair["ids"], pair_scores):
-            samples[-1] |= {side: tokenizer.decode(ids), f"{side}_score": score}
-    run.log.samples(run.step, samples)
+    scores, margins = score_all(run, model, pairs), tensor([pair["margin"] for pair in pairs])
+    accuracy, shift = wins(scores).mean().item(), run.state["normalisation"]
+    run.metrics["eval/loss"] = preference_loss(scores, margins, run.args.center_rewards_coefficient).mean().item()
+    run.metrics["eval/accuracy"] = accuracy
+    run.metrics["eval/accuracy_stderr"] = math.sqrt(accuracy * (1 - accuracy) / len(pairs))
+    run.metrics["eval/longer_wins"] = wins(tensor([pair["lengths"] for pair in pairs])).mean().item()
+    scores, samples = (scores - shift["score_mean"]) / shift["score_std"], []
+    for pair, (a, b) in zip(pairs[:4] if run.total_steps else pairs, scores.tolist()):
+        chosen, rejected = tokenizer.batch_decode(pair["ids"])
+        samples.append({"chosen": chosen, "chosen_score": a, "rejected": rejected, "rejected_score": b})
+    run.log_samples(samples)
 
 
 # ---- The model ----
 
-CLASSIFIER_HEADS = ["score", "classifier", "pre_classifier", "pooler"]
+CLASSIFIER_HEADS = ["score", "classifier", "pre_classifier", "pooler", "classification_head"]
 LORA_FOR_CLASSIFIERS = {"task_type": "SEQ_CLS", "modules_to_save": CLASSIFIER_HEADS}
-
-
-def saved_normalisation(config: Config) -> dict[str, float]:
-    return {"score_mean": getattr(config, "score_mean", 0.0), "score_std": getattr(config, "score_std", 1.0)}
 
 
 def can_share_prompts(config: Config) -> bool:
@@ -293,25 +295,22 @@ def score_with_shared_prompts(classifier: Model, pairs: list[dict]) -> Tensor:
     """A pair is one row: the tokens that its texts have in common, then the rest of each, hidden from the other."""
     ids, positions, owners, ends = [], [], [], []  # a token's owner is the number of its text, or 0 if it is common
     for pair in pairs:
-        common, texts = pair["common"], pair["ids"]
-        places = [(0, t) for t in range(common)]
-        for k, text in enumerate(texts, start=1):
-            places += [(k, t) for t in range(common, len(text))]
-            ends.append(len(places) - 1)
-        ids.append(list(chain(texts[0][:common], *(text[common:] for text in texts))))
-        positions.append([t for _, t in places])
-        owners.append([k for k, _ in places])
+        common, (chosen, rejected) = pair["common"], pair["ids"]
+        ids.append(chosen + rejected[common:])
+        positions.append([*range(len(chosen)), *range(common, len(rejected))])
+        owners.append([0] * common + [1] * len(chosen[common:]) + [2] * len(rejected[common:]))
+        ends.append([len(chosen) - 1, len(ids[-1]) - 1])
     owner = pad(owners)  # (B, L)
     visible = ((owner[:, None, :] == 0) | (owner[:, None, :] == owner[:, :, None])).tril()  # (B, query, key)
     mask = (~visible)[:, None].to(classifier.dtype) * -1e30
     outputs = classifier.base_model(pad(ids), attention_mask=mask, position_ids=pad(positions), use_cache=False)
-    last_tokens = outputs.last_hidden_state.take_along_dim(tensor(ends).view(len(pairs), -1, 1), dim=1)  # (B, 2, D)
+    last_tokens = outputs.last_hidden_state.take_along_dim(tensor(ends)[..., None], dim=1)  # (B, 2, D)
     return classifier.score(last_tokens)[..., 0].float()
 
 
 def pass_size(model: RewardModel, pair: dict) -> int:
     lengths = [len(ids) for ids in pair["ids"]]
-    return sum(lengths) - (len(SIDES) - 1) * pair["common"] if model.shares_prompts else len(SIDES) * max(lengths)
+    return sum(lengths) - pair["common"] if model.shares_prompts else 2 * max(lengths)
 
 
 def with_pad_token(tokenizer: Tokenizer) -> Tokenizer:
@@ -323,7 +322,7 @@ def with_pad_token(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def load_reward_model(tokenizer: Tokenizer, args: Args, **options: Any) -> Model:
+def load_reward_model(tokenizer: Tokenizer, args: Args, announce: bool = False, **options: Any) -> Model:
     """The model under a head with one output, and with an embedding for the pad token."""
     config, pad_id = load_config(args.model_name_or_path, args), tokenizer.pad_token_id
     require(is_encoder(config) or tokenizer.eos_token, "the tokenizer has no EOS token: see --tokenizer_name")
@@ -331,8 +330,10 @@ def load_reward_model(tokenizer: Tokenizer, args: Args, **options: Any) -> Model
     is_new = pad_id >= config.get_text_config().vocab_size
     config.num_labels, config.problem_type = 1, "regression"
     config.get_text_config().pad_token_id = None if is_new else pad_id
-    classifier, fresh = load_classifier(args.model_name_or_path, config, args, **options)
-    require(not fresh or args.max_steps != 0, f"{args.model_name_or_path} has no trained head to evaluate")
+    classifier, fresh, headless = load_classifier(args.model_name_or_path, config, args, **options)
+    if fresh and announce:
+        require(args.max_steps != 0, f"{headless}, so there is no trained head to evaluate")
+        say(f"{headless}, so it gets a new head")
     if is_new:
         classifier.resize_token_embeddings(pad_id + 1, mean_resizing=False)
         classifier.config.get_text_config().pad_token_id = pad_id
@@ -350,7 +351,12 @@ def save_reward_model(classifier: Model, tokenizer: Tokenizer, shift: dict, args
     with staged(folder, args) as stage:
         if weights:  # put them into a fresh copy, which is neither sharded nor quantised
             classifier = load_reward_model(tokenizer, args, dtype=trained_dtype(args))
-            classifier = with_weights(classifier, weights, tokenizer, stage, args, **LORA_FOR_CLASSIFIERS)
+            adapted = add_lora(classifier, args, **LORA_FOR_CLASSIFIERS) if args.use_peft else None
+            assert not classifier.load_state_dict(weights, strict=False).unexpected_keys
+            if adapted:  # save the adapter on its own, and then merge it
+                adapted.save_pretrained(stage / "adapter", save_embedding_layers=False)
+                tokenizer.save_pretrained(stage / "adapter")
+                classifier = adapted.merge_and_unload()
         classifier.config.update(shift)
         classifier.save_pretrained(stage)
         tokenizer.save_pretrained(stage)
@@ -359,49 +365,58 @@ def save_reward_model(classifier: Model, tokenizer: Tokenizer, shift: dict, args
 
 # ---- Pairs ----
 
-ROW_FORMS = [tuple(f"input_ids_{side}" for side in SIDES), SIDES]
-OPTIONAL_COLUMNS = {"prompt", "margin", *(f"attention_mask_{x}" for x in SIDES)}
+ROW_FORMS = [("input_ids_chosen", "input_ids_rejected"), SIDES]
+OPTIONAL_COLUMNS = {"prompt", "margin", "attention_mask_chosen", "attention_mask_rejected"}
 COLUMNS = {*chain(*ROW_FORMS), *OPTIONAL_COLUMNS}
-NUMBERS = datasets.List(datasets.Value("int32"))
-FEATURES = {"ids": datasets.List(NUMBERS), "lengths": NUMBERS, "common": datasets.Value("int32")}
-FEATURES |= {"margin": datasets.Value("float32"), "prompt": datasets.Value("int64")}  # a hash of the prompt
+INT, HASH = Value("int32"), Value("int64")
+FEATURES = {"ids": [[INT]], "lengths": [INT], "common": INT, "margin": Value("float32"), "prompt": HASH}
 
 
 def encode_row(config: Config, tokenizer: Tokenizer, limit: int, args: Args, row: dict, form: tuple) -> dict:
-    notes: list[str] = []
     if form == SIDES:
         wholes = [with_prompt(row, content(row, side)) for side in SIDES]
+        kinds = {"text" if isinstance(x, str) else "user" in [turn["role"] for turn in x] for x in wholes}
+        usable(len(kinds) == 1, "only one side is a conversation with the question (copy it over with --preprocess)")
         texts = [scored_ids(tokenizer, whole, row, is_encoder(config)) for whole in wholes]
         for ids, whole in zip(texts, wholes):
-            if isinstance(whole, list) and not notes:
-                notes = lost_text_notes(tokenizer.decode(ids), whole, row)
+            if isinstance(whole, list):
+                note_lost_text(tokenizer.decode(ids), whole, row)
     else:
         texts = [ready_ids(tokenizer, row[f"input_ids_{x}"], row.get(f"attention_mask_{x}")) for x in SIDES]
         usable(all(ids[-1] != tokenizer.pad_token_id for ids in texts), "padded input_ids without an attention_mask")
         wholes = tokenizer.batch_decode(texts, skip_special_tokens=True)
     require_embeddings([token for token in chain(*texts) if token != tokenizer.pad_token_id], config)
-    margin = str(row.get("margin", 0))
-    usable(re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*", margin), "a margin that is no number like 0.5")
+    margin = str(row.get("margin", 0)).strip() or "0"
+    usable(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", margin), "a margin that is not a number")
+    if re.fullmatch(r"[-+]?[1-9]\d*,\d{3}", margin):
+        NOTES.add("with a margin like 1,234, whose comma is read as a decimal point")
     lengths = [len(ids) for ids in texts]
     if max(lengths) > limit:
         usable(args.overlong != "drop", f"longer than --max_length {limit}")
-        texts = [cut(ids, limit, args.overlong, framed=is_encoder(config)) for ids in texts]
-        notes.append(f"cut to --max_length {limit}")
-    usable(texts[0] not in texts[1:], f"chosen equal to rejected within --max_length {limit}")
-    common = min(common_length(texts[0][:-1], ids[:-1]) for ids in texts)  # each keeps a token of its own to be read at
+        frame = int(is_encoder(config))  # an encoder's text keeps its first and last token, such as [CLS] and [SEP]
+        head = limit - frame if args.overlong == "keep_start" else frame
+        texts = [ids[:head] + ids[max(head, len(ids) - limit + head) :] for ids in texts]
+        shortcut = "the sides can keep different prompts or end tokens, a shortcut that --overlong drop avoids"
+        NOTES.add(f"cut to --max_length {limit} (warning: {shortcut})")
+    usable(texts[0] != texts[1], f"chosen equal to rejected within --max_length {limit}")
+    common = common_length(texts[0][:-1], texts[1][:-1])  # each keeps a token of its own to be read at
     prompt = int(hashlib.sha256(json.dumps(prompt_of(row, wholes)).encode()).hexdigest()[:15], 16)
-    return dict(ids=texts, lengths=lengths, common=common, margin=float(margin), prompt=prompt, notes=notes)
+    return dict(ids=texts, lengths=lengths, common=common, margin=float(margin.replace(",", ".")), prompt=prompt)
 
 
-def with_prompt(row: dict, reply: "Content") -> "Content":
+def with_prompt(row: dict, reply: Any) -> "Content":
     """The whole text, with the prompt once: whether that came beside the replies, inside them, or both."""
     if "prompt" not in row:
         return reply
     prompt, reply = alike(content(row, "prompt"), reply)
     if isinstance(prompt, str):
-        is_inside = all(str(row[side]).startswith(prompt) for side in SIDES)
-        return reply if is_inside else prompt + reply
-    if isinstance(row["prompt"], str) and any(turn["role"] == "user" for turn in reply):
+        if not all(str(row[side]).startswith(prompt) for side in SIDES):
+            return prompt + reply
+        NOTES.add("whose prompt is taken to be inside chosen and rejected, as both begin with it")
+        return reply
+    speakers = [turn["role"] for turn in reply if turn["role"] in ("user", "assistant")]
+    if isinstance(row["prompt"], str) and (speakers[:1] == ["user"] or prompt[0] in reply):
+        NOTES.add("whose prompt is taken to be inside chosen and rejected, as a user's turn")
         return reply
     if reply[0]["role"] != "assistant" and all(turn in reply[:-1] for turn in prompt):
         return reply
@@ -416,7 +431,7 @@ def prompt_of(row: dict, wholes: list) -> "Content":
     if "prompt" in row:
         return row["prompt"]
     opening = wholes[0][: common_length(wholes[0], wholes[1])]
-    sentences = re.sub(r"[^\n.:?!]*$", "", opening)
+    sentences = regex.sub(r"[^\n:：\p{Sentence_Terminal}]*$", "", opening)
     return sentences if len(sentences) > len(opening) / 2 else opening or wholes[0]
 
 
@@ -437,27 +452,27 @@ def hold_out_prompts(pairs: Dataset, size: int) -> tuple[Dataset, Dataset]:
 
 
 def show_data(tokenizer: Tokenizer, data: "Data") -> None:
-    pair = data.train[0]
-    rests = " over ".join(f"⟦{tokenizer.decode(ids[pair['common'] :])}⟧" for ids in pair["ids"])
-    say(f"First pair, bracketed where its texts differ: {tokenizer.decode(pair['ids'][0][: pair['common']])}{rests}")
+    chosen, rejected = tokenizer.batch_decode(data.train[0]["ids"])
+    common = common_length(chosen, rejected)
+    say(f"First pair, bracketed where it differs: {chosen[:common]}⟦{chosen[common:]}⟧ over ⟦{rejected[common:]}⟧")
     if shared := np.isin(data.eval["prompt"][:], data.train.with_format("numpy")["prompt"][:]).sum():
-        say(f"warning: {shared} evaluation pairs have a prompt that is also trained on, which flatters the accuracy")
+        say(f"warning: {shared} evaluation pairs have a prompt that is also trained on, which inflates the accuracy")
 
 
-SCRIPT, SHOWN = "reward_model", "elapsed|.*/loss|.*/accuracy|eval/"  # the pattern picks the metrics that are printed
+SCRIPT, SHOWN = "reward_model", ".*/loss|.*/accuracy|eval/"  # the pattern picks the metrics that are printed
 RUN_LENGTH = {"num_train_epochs", "max_steps"}
 POSITIVE = {"batch_size", "num_train_epochs", "max_length", "micro_batch_tokens", "dataset_num_proc", "adam_epsilon"}
 
 
 # ---- Plumbing. From here on, a name that also appears in another of the three scripts means the same code. ----
 
-# From text to tokens. A reply is trained and scored as it would be sampled: behind its prompt, and up to its stop.
+# From text to tokens. A reply is trained and scored as it would be sampled: after its prompt, up to its stop token.
 
 Content = str | list[dict]  # plain text or a conversation
 MARK = "\ue000"  # a private-use character, to find a turn again in what a chat template makes of it
 
 
-def tokenize(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
+def tokenize(tokenizer: Tokenizer, text: str, after: str = "") -> Ids:
     """The text's ids where it follows `after`, whose own ids stay as they are. Alone, it could gain a leading space."""
     head, ids = (tokenizer.encode(x, add_special_tokens=False) for x in (after, after + text))
     if ids[: len(head)] == head:
@@ -465,28 +480,25 @@ def tokenize(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
     return tokenize(tokenizer, text, after="" if after == MARK else MARK)  # the two merged, so follow something else
 
 
-def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+def text_ids(tokenizer: Tokenizer, text: str) -> Ids:
     """Plain text gets exactly one BOS, if the tokenizer wants one. In a conversation that is the template's task."""
     ids = tokenizer.encode(text, add_special_tokens=False)
     return ids if ids[:1] == bos_ids(tokenizer) else bos_ids(tokenizer) + ids
 
 
 @cache
-def bos_ids(tokenizer: Tokenizer) -> list[int]:
+def bos_ids(tokenizer: Tokenizer) -> Ids:
     bos = [tokenizer.bos_token_id]
     return bos if tokenizer.encode("a")[:1] == bos != tokenize(tokenizer, "a")[:1] else []
 
 
-def scored_ids(tokenizer: Tokenizer, whole: Content, row: dict, encoder: bool) -> list[int]:
+def scored_ids(tokenizer: Tokenizer, whole: Content, row: dict, encoder: bool) -> Ids:
     """A prompt with its response, as reward_model.py trains on it and as ppo.py scores it."""
-    usable(isinstance(whole, str) or whole[-1]["role"] == "assistant", "no assistant turn at the end")
     bos, eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
     if isinstance(whole, str):
         prompt, reply = "", ended(whole, (eos,))
-    elif len(whole) == 1:  # a reply to nothing
-        terminator, tail = turn_end(tokenizer)
-        prompt, reply = "", ended(chat(tokenizer, whole, row).removesuffix(tail), (terminator,))
     else:
+        usable(whole[-1]["role"] == "assistant", "no assistant turn at the end")
         prompt, reply = prompt_text(tokenizer, whole[:-1], row), reply_text(tokenizer, whole, row)
     if encoder:  # the tokenizer frames the text itself, as in [CLS] text [SEP]
         return tokenizer.encode((prompt + reply).removeprefix(bos).removesuffix(eos))
@@ -495,37 +507,33 @@ def scored_ids(tokenizer: Tokenizer, whole: Content, row: dict, encoder: bool) -
     return tokenize(tokenizer, prompt) + tokenize(tokenizer, reply, after=prompt)
 
 
-def ready_ids(tokenizer: Tokenizer, ids: Any, mask: Any) -> list[int]:
-    usable(isinstance(ids, list), "input_ids that are no list")
+def ready_ids(tokenizer: Tokenizer, ids: Any, mask: Any) -> Ids:
+    usable(isinstance(ids, list), "input_ids that are not a list")
     if mask is not None:
-        usable(isinstance(mask, list) and len(mask) == len(ids), "input_ids unlike their attention_mask")
+        usable(isinstance(mask, list) and len(mask) == len(ids), "input_ids and attention_mask of different lengths")
         ids = [token for token, real in zip(ids, mask) if real]
     vocabulary = range(len(tokenizer))
     usable(ids and all(type(x) is int and x in vocabulary for x in ids), "input_ids empty or outside the vocabulary")
     return ids
 
 
-def cut(ids: list[int], limit: int, keep: str, framed: bool) -> list[int]:
-    """At most `limit` tokens. An encoder's text is framed, and keeps its first and last token."""
-    frame = 1 if framed else 0
-    head = limit - frame if keep == "keep_start" else frame
-    return ids if len(ids) <= limit else ids[:head] + ids[len(ids) - (limit - head) :]
-
-
-def ended(text: str, stops: tuple[str, ...]) -> str:
+def ended(text: str, stops: tuple) -> str:
     return text.rstrip() if text.rstrip().endswith(stops) else text + stops[0]
 
 
 def chat(tokenizer: Tokenizer, turns: list[dict], row: dict, ask: bool = False) -> str:
     """What the template makes of the turns. `ask` adds its generation prompt."""
+    if not turns:
+        return ""
     try:
-        options = {"tools": parsed(row.get("tools")) or None} | (parsed(row.get("chat_template_kwargs")) or {})
+        options = {"tools": tool_schemas(row) or None, "tokenize": False, "add_generation_prompt": ask}
+        options |= parsed(row.get("chat_template_kwargs")) or {}
         with suppress(TypeError):
-            return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask, **options)
+            return tokenizer.apply_chat_template(turns, **options)
         turns = deepcopy(turns)  # some templates take a call's arguments only as a string
         for function in functions([call for turn in turns for call in turn.get("tool_calls", [])]):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask, **options)
+        return tokenizer.apply_chat_template(turns, **options)
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise Unusable(f"refused by the chat template ({error!s:.80})") from None
 
@@ -550,22 +558,24 @@ def prompt_text(tokenizer: Tokenizer, turns: list[dict], row: dict) -> str:
     return chat(tokenizer, turns, row, ask=True)
 
 
-def reply_text(tokenizer: Tokenizer, turns: list[dict], row: dict, stops: tuple[str, ...] = ()) -> str:
-    """The last turn, as it would be sampled behind `prompt_text` of the others."""
+def reply_text(tokenizer: Tokenizer, turns: list[dict], row: dict, stops: tuple = ()) -> str:
+    """The last turn, as it would be sampled after `prompt_text` of the others."""
+    terminator, tail = turn_end(tokenizer)
+    if len(turns) == 1:  # a reply to nothing
+        return ended(chat(tokenizer, turns, row).removesuffix(tail), (terminator,))
     *earlier, question, answer = turns
     earlier.append(question | {"content": question["content"] + MARK})
     opening = chat(tokenizer, earlier, row, ask=True).split(MARK)[-1]
     rendered = chat(tokenizer, [*earlier, answer], row).split(MARK)[-1]
 
-    # Both begin with the turn's header. The generation prompt may go on with a prefill, such as <think>.
-    asked, written = (re.findall("<[^<>]+>|.", text, re.DOTALL) for text in (opening, rendered))  # tags and letters
+    # Both begin with the turn's header. The generation prompt may continue with a prefill, such as <think>.
+    asked, written = (re.findall("<[^<>]+>|.", text, re.DOTALL) for text in (opening, rendered))  # or characters
     header = "".join(asked[: common_length(asked, written)])
     prefill, reply = opening.removeprefix(header).strip(), rendered.removeprefix(header)
     usable(not prefill or prefill not in reply, "reasoning that the prompt rules out (see chat_template_kwargs)")
     require_calls(reply, answer)
     if "tool_calls" not in answer and not has_text(opening + reply, answer["content"]):  # it cut the reasoning out
         reply = answer["content"].lstrip().removeprefix(prefill).lstrip()
-    terminator, tail = turn_end(tokenizer)
     return ended(reply.removesuffix(tail).replace(2 * terminator, terminator), (terminator, *stops))
 
 
@@ -578,28 +588,31 @@ def has_text(text: str, part: str) -> bool:
     return "".join(part.split()) in "".join(text.split())
 
 
-def lost_text_notes(text: str, turns: list[dict], row: dict) -> list[str]:
+def note_lost_text(text: str, turns: list[dict], row: dict) -> None:
     """Some templates have no place for tools, for words beside a call, or for the last turn's reasoning field."""
-    parts = [str(tool.get("name", "")) for tool in functions(parsed(row.get("tools")) or [])]
+    parts = [tool.get("name", "") for tool in functions(tool_schemas(row))]
     parts += [turn["content"] for turn in turns if "tool_calls" in turn]
-    parts += [str(turns[-1].get(field, "")) for field in ("reasoning_content", "reasoning", "thinking")]
-    is_whole = all(has_text(text, part) for part in parts)
-    return [] if is_whole else ["with text or tools that the chat template leaves out"]
+    parts += [turns[-1].get(field, "") for field in REASONING_FIELDS]
+    if not all(has_text(text, str(part)) for part in parts):
+        NOTES.add("with text or tools that the chat template leaves out")
 
 
-def common_length(a: Sequence, b: Sequence) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+def common_length(a: Any, b: Any) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071 (it compares any two sequences, not only paths)
 
 
 # From rows to plain text or messages
 
 CHAT_COLUMNS = {"tools", "chat_template_kwargs"}
-ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-ROLES |= {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant"}
+ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+ROLES |= {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant", "chatbot": "assistant"}
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+TURN_FIELDS = {"role", "content", "from", "value", "weight", "name", "tool_calls", "tool_call_id", *REASONING_FIELDS}
+NOTES: set = set()  # what the user should know about the row that is being encoded. Each note is counted
 
 
 class Unusable(Exception):
-    """A row to drop, with the reason to count it under."""
+    """Raised to drop a row. The user sees how many were dropped for each reason."""
 
 
 def usable(condition: object, reason: str) -> None:
@@ -615,25 +628,39 @@ def content(row: dict, name: str) -> Content:
     usable(text.strip(), f"empty {name}")
     is_conversation = name == "messages" or re.match(r"""\[\s*\{\s*['"](role|content)['"]\s*:""", text)
     usable(not is_conversation, "a conversation written as one string (parse it with --preprocess)")
+    if re.fullmatch(r"""(?s)\s*\[\s*(["'{]|null).*\]\s*""", text):
+        NOTES.add(f"with a JSON list in {name}, which is read as text (if it holds turns, parse it with --preprocess)")
     return text
 
 
 def plain_turn(turn: Any) -> dict:
-    """A usual role, a string as content, and tool arguments as objects. ShareGPT says `from` and `value`."""
-    usable(isinstance(turn, dict), "a turn that is no object")
+    """A turn with a standard role, string content and parsed tool arguments. ShareGPT has `from` and `value`."""
+    usable(isinstance(turn, dict), "a turn that is not a JSON object")
     turn = turn | {"tool_calls": parsed(turn.get("tool_calls")) or None}
     turn = {key: x for key, x in turn.items() if x not in (None, [])}
     role, text = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
     usable(isinstance(role, str) and (text is not None or "tool_calls" in turn), "a turn without role or content")
     for function in functions(turn.get("tool_calls", [])):
         function["arguments"] = parsed(function.get("arguments", {}))
-    return turn | {"role": ROLES.get(role.strip().lower(), role), "content": plain_text(text)}
+    role = ROLES.get(role.strip().lower(), role)
+    if role not in ROLES:
+        NOTES.add(f"with the unknown role {role!r}, which is not taken for the assistant")
+    NOTES.update(f"with the unknown field {key!r} in a turn" for key in turn.keys() - TURN_FIELDS)
+    return turn | {"role": role, "content": plain_text(text)}
+
+
+def tool_schemas(row: dict) -> list[dict]:
+    tools = parsed(row.get("tools")) or []
+    if isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
+        return tools
+    NOTES.add("with tools that are not used, as they are not a list of JSON schemas")
+    return []
 
 
 def functions(tools_or_calls: Any) -> list[dict]:
-    usable(isinstance(tools_or_calls, list), "tools or calls that are no list")
+    usable(isinstance(tools_or_calls, list), "tool calls that are not a list")
     found = [x.get("function", x) if isinstance(x, dict) else x for x in tools_or_calls]
-    usable(all(isinstance(function, dict) for function in found), "a tool or call that is no object")
+    usable(all(isinstance(function, dict) for function in found), "a tool or call that is not a JSON object")
     return found
 
 
@@ -653,20 +680,13 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others in its column, as nulls."""
-    if isinstance(value, dict):
-        return {key: without_nulls(x) for key, x in value.items() if x is not None}
-    return [without_nulls(x) for x in value] if isinstance(value, list) else value
-
-
-def alike(prompt: Content, reply: Content) -> tuple[Any, Any]:
+def alike(prompt: Content, reply: Content) -> tuple:
     """Both as text, or both as conversations, in which a string is one turn."""
-    if isinstance(prompt, str) and isinstance(reply, list):
+    if type(prompt) is type(reply):
+        return prompt, reply
+    if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}], reply
-    if isinstance(prompt, list) and isinstance(reply, str):
-        return prompt, [{"role": "assistant", "content": reply}]
-    return prompt, reply
+    return prompt, [{"role": "assistant", "content": reply}]
 
 
 # From files to rows. pandas and datasets would guess types, and so turn 007 into 7 or add a time to a date.
@@ -682,10 +702,10 @@ class Data(NamedTuple):
 
 
 def load_data(find: Callable, encode: Callable, hold_out: Callable, args: Args) -> Data:
-    """Evaluation takes a separate source, else a split, else rows held out of training: the same for every seed."""
+    """Evaluation uses a separate source, else a split, else rows held out of training (the same for every seed)."""
     splits, eval_split = find(args.dataset_name, args.dataset_config, args), args.dataset_eval_split
     train, digest = prepare(splits, args.dataset_train_split, encode, args)
-    others = {name: source for name, source in splits.items() if name != args.dataset_train_split.lower()}
+    others = splits.keys() - {args.dataset_train_split.lower()}
     if args.eval_dataset_name:
         splits = find(args.eval_dataset_name, None, args)
         eval_split = eval_split or ("validation" if len(splits) > 1 else next(iter(splits)))
@@ -694,12 +714,10 @@ def load_data(find: Callable, encode: Callable, hold_out: Callable, args: Args) 
     if eval_split and args.eval_samples:
         held_out, _ = prepare(splits, eval_split, encode, args)
         held_out = held_out.select(np.sort(shuffled(len(held_out), 0, -1)[: args.eval_samples]))
-        others = {name: source for name, source in others.items() if source is not splits.get(eval_split.lower())}
+        others.discard(None if args.eval_dataset_name else eval_split.lower())
     else:
         train, held_out = hold_out(train, min(args.eval_samples, max(1, len(train) // 10), len(train) - 1))
-    unused = [f"column {name}" for name in train.data["unused"].combine_chunks().flatten().unique()]
-    unused += [str(source[0]) if isinstance(source, list) else f"split {name}" for name, source in others.items()]
-    say(f"{len(train)} rows to train on, {len(held_out)} to evaluate on. Not used: {', '.join(unused) or 'nothing'}")
+    say(f"{len(train)} rows to train on, {len(held_out)} to evaluate on. Unused splits: {sorted(others) or 'none'}")
     return Data(train, held_out, digest)
 
 
@@ -717,16 +735,10 @@ def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
 def next_rows(rows: Dataset, step: int, args: Args) -> list[dict]:
     """An epoch takes each row once, so its last batch may be short. The order is a function of (seed, epoch)."""
     epoch, batch = divmod(step - 1, math.ceil(len(rows) / args.batch_size))
-    start = batch * args.batch_size
-    return rows.select(shuffled(len(rows), args.seed, epoch)[start : start + args.batch_size]).to_list()
+    return rows.select(shuffled(len(rows), args.seed, epoch)[batch * args.batch_size :][: args.batch_size]).to_list()
 
 
-def steps_to_take(data: Data, args: Args) -> int:
-    per_epoch = math.ceil(len(data.train) / args.batch_size)
-    return math.ceil(args.num_train_epochs * per_epoch) if args.max_steps is None else args.max_steps
-
-
-def find_splits(name: str, config: str | None, args: Args) -> dict[str, list[Path] | Dataset]:
+def find_splits(name: str, config: str | None, args: Args) -> dict:
     """Each split's files, which are read here, or else its Dataset. A lone file is the split `train`."""
     path = Path(name)
     if path.is_file() or DATA_FILE.fullmatch(path.name):
@@ -737,18 +749,21 @@ def find_splits(name: str, config: str | None, args: Args) -> dict[str, list[Pat
             saved = datasets.load_from_disk(name)
             return saved if isinstance(saved, dict) else {"train": saved}
         splits = files_by_split(path)
-        has_unpacked_files = any(file.suffix not in (".gz", ".bz2", ".zst") for file in chain(*splits.values()))
-        if has_unpacked_files and not config:
+        if not config and any(file.suffix not in (".gz", ".bz2", ".zst") for file in chain(*splits.values())):
             return splits
-        if (splits or (path / "data").is_dir()) and not began_in_version_0_1(args):
-            return splits_of_download(name, config)
-        return datasets.load_dataset(name, config)
+        if (splits or (path / "data").is_dir()) and "version" in saved_state(args):  # older runs keep their rows
+            builder = datasets.load_dataset_builder(name, config)  # it knows which file is which split
+            layout, files = builder.config, builder.config.data_files
+            is_plain = layout == type(layout)(name=layout.name, data_dir=layout.data_dir, data_files=files)
+            if is_plain and builder.name != "text" and all(map(DATA_FILE.fullmatch, chain(*files.values()))):
+                return {str(split): [*map(Path, paths)] for split, paths in files.items()}
+        return datasets.load_dataset(name, config)  # the Hub, plain text, or files whose card says how to read them
 
 
-def files_by_split(folder: Path) -> dict[str, Any]:
+def files_by_split(folder: Path) -> dict:
     """A file's name is its split. Shards make up one split, unless that is there whole as well."""
     stems = {file: match[1] for file in sorted(folder.glob("*")) if (match := DATA_FILE.fullmatch(file.name.lower()))}
-    splits: dict[str, list[Path]] = {}
+    splits: dict = {}
     for file, stem in stems.items():
         whole = re.sub(r"-\d+-of-\d+.*", "", stem)
         if stem != "dataset_infos" and file.with_suffix("") not in stems:  # unpacked too, it is read once
@@ -756,20 +771,9 @@ def files_by_split(folder: Path) -> dict[str, Any]:
     return splits
 
 
-def splits_of_download(name: str, config: str | None) -> dict[str, Any]:
-    """datasets knows which file is which split. It also reads them if they are plain text, or the card says how."""
-    builder = datasets.load_dataset_builder(name, config)
-    layout = builder.config
-    is_plain = layout == type(layout)(name=layout.name, data_dir=layout.data_dir, data_files=layout.data_files)
-    if is_plain and builder.name != "text" and all(map(DATA_FILE.fullmatch, chain(*layout.data_files.values()))):
-        return {str(split): [*map(Path, files)] for split, files in layout.data_files.items()}
-    return datasets.load_dataset(name, config)
-
-
-def prepare(splits: dict[str, Any], split: str, encode: Callable, args: Args) -> tuple[Dataset, str]:
-    """A split as a memory-mapped table of tokens, and a digest of its rows."""
-    files = chain(*(source for source in splits.values() if isinstance(source, list)))
-    one_shard = [file for file in files if file.stem == split]
+def prepare(splits: dict, split: str, encode: Callable, args: Args) -> tuple[Dataset, str]:
+    """A split as a table of tokens, and a digest of its rows. Rows are kept as JSON, or Arrow would change types."""
+    one_shard = [file for files in splits.values() if isinstance(files, list) for file in files if file.stem == split]
     source = splits.get(split) or splits.get(split.lower(), one_shard)
     require(source, f"no split {split!r}, only {list(splits)}: see --dataset_train_split and --dataset_eval_split")
     name, rows, is_arrow = split, iter(source), True
@@ -777,53 +781,65 @@ def prepare(splits: dict[str, Any], split: str, encode: Callable, args: Args) ->
         stems = {DATA_FILE.sub(r"\1", str(file)).lower() for file in source}
         require(len(stems) == len(source), f"several files are the split {split!r}: name one of them")
         name, rows, is_arrow = source[0], chain(*map(file_rows, source)), source[0].suffix.lower() == ".parquet"
-    if (first := next(rows, None)) is None:
-        fail(f"{name} has no rows")
-    texts, digest = as_table(islice(chain([first], rows), 256 if args.sanity_check else None), args)
-    strings = datasets.List(datasets.Value("string"))
-    table = texts.map(
-        partial(encode_or_drop, encode, is_arrow, args),
-        remove_columns="text",
-        features=datasets.Features(FEATURES | {"notes": strings, "unused": strings}),
-        num_proc=args.dataset_num_proc if args.dataset_num_proc > 1 else None,
-        new_fingerprint="tokens",
-    )
-    notes = table.data["notes"].combine_chunks().flatten().value_counts().to_pylist()
-    counts = "".join(f"; {note['counts']} {note['values']}" for note in notes)
-    kept = np.flatnonzero(table.data["ids"].is_valid())
-    mapping = " ".join(args.columns) or "NEW=OLD"
-    require(len(kept), f"{name}: no usable rows{counts}. Its columns are {list(first)!s:.300}; see --columns {mapping}")
-    say(f"{name}: kept {len(kept)} of {len(table)} rows{counts}")
-    return table.select(kept), digest
+    hook, limit = load_hook(args.preprocess) if args.preprocess else dict, 256 if args.sanity_check else None
+    lines = ({"text": as_json(hook(renamed(row, args)))} for row in islice(rows, limit))
+    texts = on_disk(lines, {"text": Value("string")}, args)
+    require(texts, f"{name} has no rows")
+    digest, notes = hashlib.sha256(), Counter[str]()
+    for text in texts.data["text"]:
+        digest.update(text.as_buffer())
+    table = on_disk(tokenised(texts, partial(encode_or_drop, encode, is_arrow, args), notes, args), FEATURES, args)
+    report = f"{name}: kept {len(table)} of {len(texts)} rows" + "".join(f"; {n} {note}" for note, n in notes.items())
+    advice = f"Rename columns with --columns {' '.join(args.columns) or 'NEW=OLD'}, or reshape rows with --preprocess"
+    require(table, f"{report}. The first row is {texts[0]['text']:.500}. {advice}")
+    say(report)
+    return table, digest.hexdigest()
 
 
-def as_table(rows: Iterator[dict], args: Args) -> tuple[Dataset, str]:
-    """Each row as JSON, after --columns and --preprocess, so that Arrow retypes nothing; and a digest of them all."""
-    hook = load_hook(args.preprocess) if args.preprocess else dict
-    path, digest = f"{tempfile.mkdtemp(dir=Path(args.output_dir, SCRATCH))}/rows", hashlib.sha256()
-    with pyarrow.ipc.new_stream(path, pyarrow.schema({"text": "string"})) as file:
-        while texts := [as_json(hook(renamed(row, args))) for row in islice(rows, 256)]:
-            digest.update("".join(texts).encode())
-            file.write_table(pyarrow.table({"text": texts}))
-    return Dataset.from_file(path), digest.hexdigest()
+def tokenised(texts: Dataset, encode: Callable, notes: Counter, args: Args) -> Iterator[dict]:
+    """Progress shows as a bar, or as plain lines in a log file or a pipe."""
+    workers = args.dataset_num_proc if args.dataset_num_proc > 1 else 0
+    batches = torch.utils.data.DataLoader(texts, 256, num_workers=workers, collate_fn=encode)
+    plain: dict = {} if os.isatty(2) else {"file": io.StringIO(), "ncols": 0, "mininterval": 3}
+    with tqdm(desc="Tokenising", total=len(batches), leave=False, **plain) as bar:
+        for records, new_notes in batches:
+            notes.update(new_notes)
+            yield from records
+            if bar.update() and plain:
+                say(str(bar))
 
 
-def encode_or_drop(encode: Callable, is_arrow: bool, args: Args, line: dict) -> dict:
-    row = json.loads(line["text"])
-    mapped = {pair.partition("=")[0] for pair in args.columns}
-    forms = [form for form in ROW_FORMS if mapped & set(form)] or ROW_FORMS  # what --columns names is meant
-    try:
-        usable(isinstance(row, dict), row)
-        for form in forms:
-            if all(row.get(name) is not None for name in form):
-                is_chat = any(isinstance(row.get(name), list) for name in ("prompt", *form))
-                used = {*form, *OPTIONAL_COLUMNS, *CHAT_COLUMNS} if is_chat else {*form, *OPTIONAL_COLUMNS}
-                if is_arrow:
-                    row |= {name: without_nulls(row[name]) for name in used & row.keys()}
-                return {"unused": [name for name in row if name not in used]} | encode(row, form)
-        raise Unusable(f"no {' or '.join(map(' + '.join, forms))}")
-    except Unusable as reason:
-        return dict.fromkeys(FEATURES) | {"notes": [f"dropped: {reason}"], "unused": []}
+def on_disk(rows: Iterator[dict], features: dict, args: Args) -> Dataset:
+    path, schema = f"{args.output_dir}/{SCRATCH}/{uuid.uuid4()}", datasets.Features(features).arrow_schema
+    with pyarrow.ipc.new_stream(path, schema) as file:
+        while batch := list(islice(rows, 256)):
+            file.write_table(pyarrow.Table.from_pylist(batch, schema))
+    return Dataset.from_file(path)  # memory-mapped
+
+
+def encode_or_drop(encode: Callable, is_arrow: bool, args: Args, lines: list[dict]) -> tuple:
+    """The tokens of the usable rows, and the notes on all rows, such as why one was dropped."""
+    mapped, records, notes = {pair.partition("=")[0] for pair in args.columns}, [], []
+    forms = [form for form in ROW_FORMS if mapped & set(form)] or ROW_FORMS  # a form that --columns names is meant
+    for line in lines:
+        row = json.loads(line["text"])
+        NOTES.clear()
+        try:
+            usable(isinstance(row, dict), row)
+            form = next((form for form in forms if None not in map(row.get, form)), ())
+            is_chat = any(isinstance(row.get(name), list) for name in ("prompt", *form))
+            used = {*form, *OPTIONAL_COLUMNS, *(CHAT_COLUMNS if is_chat else ())}
+            if row.keys() - used and not getattr(args, "reward_fn", None):  # a reward function gets them all
+                NOTES.add(f"with unused columns: {', '.join(sorted(row.keys() - used))}")
+            usable(form, f"no {' or '.join(map(' + '.join, forms))}")
+            if is_arrow:  # Arrow gives each object the keys of all the others in its column, as nulls
+                bare = json.loads(line["text"], object_hook=lambda x: {key: x[key] for key in x if x[key] is not None})
+                row |= {name: bare[name] for name in used & bare.keys()}
+            records.append(encode(row, form))
+        except Unusable as reason:
+            NOTES.add(f"dropped: {reason}")
+        notes += sorted(NOTES)
+    return records, notes
 
 
 def renamed(row: dict, args: Args) -> dict:
@@ -844,10 +860,11 @@ def as_json(row: dict | None) -> str:
     """A dropped row becomes its reason. Checkpoints hold a digest of these texts, so they must stay as they are."""
     if row is None:
         return '"by --preprocess"'
+    require(hasattr(row, "items"), f"--preprocess must return one row as a dict, or None, not a {type(row).__name__}")
     row = {key.lower() if key.lower() in COLUMNS else key: value for key, value in row.items()}
     text = json.dumps(row, ensure_ascii=False, default=jsonable)
-    is_sound = len(text) <= LONGEST_ROW and not re.search("[\ud800-\udfff]", text)
-    return text if is_sound else f'"broken Unicode or over {LONGEST_ROW:,} characters"'
+    is_broken = len(text) > LONGEST_ROW or re.search("[\ud800-\udfff]", text)
+    return f'"broken Unicode or over {LONGEST_ROW:,} characters"' if is_broken else text
 
 
 def jsonable(value: Any) -> Any:
@@ -857,7 +874,7 @@ def jsonable(value: Any) -> Any:
 
 
 @cache
-def run_file(path: str, source: bytes) -> dict[str, Any]:
+def run_file(path: str, source: bytes) -> dict:
     """Once for each `source`, so that two hooks in one file share its state."""
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))  # it may import a file beside it
     return runpy.run_path(path)
@@ -879,30 +896,46 @@ def file_rows(path: Path) -> Iterator[dict]:
         binary = io.BufferedReader(stream)
         file = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)))
         if match[2] == "txt":
-            yield from ({ROW_FORMS[-1][0]: line.rstrip("\n")} for line in file if line.strip())
+            yield from ({ROW_FORMS[-1][0]: line.rstrip("\n")} for line in bounded_lines(file, path) if line.strip())
         else:
-            yield from json_rows(file, path) if "json" in match[2] else table_rows(file, path)
+            yield from json_rows(file, path) if "json" in match[2] else table_rows(bounded_lines(file, path), path)
 
 
-def table_rows(file: TextIO, path: Path) -> Iterator[dict]:
-    """The separator is the one that the header has most of. csv.Sniffer cannot read a table of one column."""
-    skipped, first = next(((i, line) for i, line in enumerate(file) if line.strip()), (0, ""))
-    separator = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=re.sub('"[^"]*"', "", first).count)
-    if separator + " " in first:
+def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(10 * LONGEST_ROW):
+        require(len(line) < 10 * LONGEST_ROW, f"{path} has a line far over the limit of {LONGEST_ROW:,} characters")
+        yield line
+
+
+def header_signs(line: str) -> tuple:
+    """Whether a line names a column that this script reads, and whether it has several cells."""
+    cells = re.findall(r'"[^"]+"|[^,;|"\s][^,;|\t\n]*', line.lower())
+    return any(cell.strip('" ') in COLUMNS for cell in cells), len(cells) > 1
+
+
+def table_rows(lines: Iterator[str], path: Path) -> Iterator[dict]:
+    """A first line like `sep=;` gives the separator, or else the header does. csv.Sniffer misreads a single column."""
+    top = [next(lines, "") for _ in range(100)]
+    start, *below = [i for i, line in enumerate(top) if not re.fullmatch(r'("?sep=.)?[\s,;|"]*', line)] or [0]
+    if below and below[0] > start + 1 and header_signs(top[below[0]]) > header_signs(top[start]):
+        start = below[0]  # the first was a title, with an empty row under it
+    choices = re.findall('^"?sep=(.)', top[0]) or ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
+    separator = max(choices, key=re.sub('"[^"]*"', "", top[start]).count)
+    if separator + " " in top[start]:
         say(f"warning: {path} has spaces after {separator!r}, which are read as part of the text")
     csv.field_size_limit(LONGEST_ROW)
-    reader = csv.reader(chain([first], file), delimiter=separator, strict=True)
+    reader = csv.reader(chain(top[start:], lines), delimiter=separator, strict=True)
     rows = (cells for cells in reader if "".join(cells).strip())
     header, long_cells = [name.strip() for name in next(rows, [])], 0
     names = [name.lower() for name in header if name]
     require(len(set(names)) == len(names), f"{path}: the header names a column twice")
     for cells in rows:
-        fits = len(cells) >= len(header) and not any(cells[len(header) :])
-        require(fits, f"{path}, line {skipped + reader.line_num}: {len(cells)} cells under the header {header!s:.200}")
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            fail(f"{path}, line {start + reader.line_num}: {len(cells)} cells under the header {header!s:.200}")
         long_cells += sum("\n" in cell for cell in cells)
         yield {name: cell for name, cell in zip(header, cells) if name}
     if long_cells:
-        say(f"warning: in {path}, a quoted cell spans lines ({long_cells} in all). Quotes that are text need escaping")
+        say(f"warning: in {path}, a quoted cell spans lines ({long_cells} in all). Check for stray quotes")
 
 
 def json_rows(file: TextIO, path: Path) -> Iterator[dict]:
@@ -925,16 +958,14 @@ def json_rows(file: TextIO, path: Path) -> Iterator[dict]:
     require(open_arrays <= 0, f"{path} is cut off: its array never closes")
 
 
-# Loading models
+# Loading and saving models
 
-CHAT_TEMPLATE = (
-    "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' and eos_token else '' }}{{ '\n\n' }}{% endfor %}"
-    "{{ 'Assistant:\n' if add_generation_prompt else '' }}"
-)
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
+CHAT_TEMPLATE += "{{ eos_token if m.role == 'assistant' and eos_token else '' }}{{ '\n\n' }}{% endfor %}"
+CHAT_TEMPLATE += "{{ 'Assistant:\n' if add_generation_prompt else '' }}"
 
 
-def hub(path: str, args: Args) -> dict[str, Any]:
+def hub(path: str, args: Args) -> dict:
     revision = args.model_revision if path == args.model_name_or_path else None
     return {"revision": revision, "trust_remote_code": args.trust_remote_code}
 
@@ -957,12 +988,7 @@ def is_encoder(config: Config) -> bool:
 
 def context_length(config: Config, tokenizer: Tokenizer) -> int:
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
-    return min(positions, tokenizer.model_max_length)
-
-
-def classifier_context(config: Config, tokenizer: Tokenizer) -> int:
-    context = context_length(config, tokenizer)
-    return min(context, config.max_position_embeddings - 2) if "roberta" in config.model_type else context
+    return min(positions - 2 if "roberta" in config.model_type else positions, tokenizer.model_max_length)
 
 
 def load_tokenizer(path: str, args: Args) -> Tokenizer:
@@ -970,24 +996,24 @@ def load_tokenizer(path: str, args: Args) -> Tokenizer:
         path = lineage(path, args)[0]
     with explained(f"no tokenizer at {path!r}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(path, **hub(path, args))
-    is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)  # what transformers makes of a folder without one
-    require(not is_empty, f"no tokenizer at {path!r}: save one there, or give the model's with --tokenizer_name")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
+        fail(f"no tokenizer at {path!r}: save one there, or give the model's with --tokenizer_name")
     if not tokenizer.chat_template:
         tokenizer.chat_template = "{{ bos_token }}" + CHAT_TEMPLATE if bos_ids(tokenizer) else CHAT_TEMPLATE
     return tokenizer
 
 
-def require_embeddings(ids: list[int], config: Config) -> None:
-    has_all = max(ids) < config.get_text_config().vocab_size
-    require(has_all, f"the model has no embedding for token {max(ids)}: resize it, or check --tokenizer_name")
+def require_embeddings(ids: Ids, config: Config) -> None:
+    if max(ids) >= config.get_text_config().vocab_size:
+        fail(f"the model has no embedding for token {max(ids)}: resize it, or check --tokenizer_name")
 
 
 def trained_dtype(args: Args) -> torch.dtype:
     return torch.bfloat16 if args.dtype == "bfloat16-pure" else torch.float32
 
 
-def storage(args: Args, frozen: bool, **quantising: Any) -> dict[str, Any]:
-    """Options of `from_pretrained`: how and where to hold weights. Frozen ones need no fp32 copy under autocast."""
+def storage(args: Args, frozen: bool, **quantising: Any) -> dict:
+    """The dtype and quantisation options of `from_pretrained`. Under autocast, frozen weights can be bf16."""
     dtype = torch.bfloat16 if frozen and args.dtype == "bfloat16" else trained_dtype(args)
     if args.load_in_4bit or args.load_in_8bit:
         quantising |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
@@ -996,47 +1022,55 @@ def storage(args: Args, frozen: bool, **quantising: Any) -> dict[str, Any]:
     return {"dtype": dtype}
 
 
-def load_pretrained(auto: Any, path: str, args: Args, **options: Any) -> tuple[Model, set[str]]:
-    """A model with dropout off, and the names of the weights that its files did not hold."""
+def load_pretrained(auto: Any, path: str, args: Args, **options: Any) -> tuple[Model, set, set]:
+    """A model with dropout off, the weights that its files lack, and those in its files that it has no place for."""
     base, *adapters = lineage(path, args)
-    require(not adapters or "quantization_config" not in options, f"to quantise {path}, give the merged model")
+    require(not adapters or "quantization_config" not in options, f"{path} is an adapter: to quantise, merge it first")
     options |= {"attn_implementation": args.attn_implementation, "ignore_mismatched_sizes": True}
     torch.manual_seed(args.seed)
     with explained(f"cannot load {path}"):
         model, info = auto.from_pretrained(base, output_loading_info=True, **hub(base, args), **options)
-        fresh = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
+        fresh = info["missing_keys"] | {name for name, *_ in info["mismatched_keys"]}
         for adapter in adapters:
             import peft
 
             lora = replace(peft.PeftConfig.from_pretrained(adapter, **hub(adapter, args)), task_type=None)
-            model = peft.PeftModel.from_pretrained(model, adapter, config=lora, **hub(adapter, args)).merge_and_unload()
+            adapted = peft.PeftModel.from_pretrained(model, adapter, config=lora, **hub(adapter, args))
+            require_mergeable(model)
+            model = adapted.merge_and_unload().requires_grad_(True).eval()
             fresh = {name for name in fresh if set(name.split(".")).isdisjoint(lora.modules_to_save or [])}
-            model.requires_grad_(True).eval()
-    return model, fresh
+    return model, fresh, info["unexpected_keys"]
 
 
-def load_classifier(path: str, config: Config, args: Args, **options: Any) -> tuple[Model, set[str]]:
-    """A sequence classifier, and the names of its head's weights if they are new."""
-    is_known = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map")
-    require(is_known, f"transformers has no sequence classifier for {config.model_type}: choose another family")
+def require_mergeable(model: Model) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head and head.weight is embedding.weight and (hasattr(embedding, "lora_A") or hasattr(head, "lora_A")):
+        fail("LoRA on a tied embedding or output head (lm_head) cannot be merged, as that would change both")
+
+
+def load_classifier(path: str, config: Config, args: Args, **options: Any) -> tuple[Model, set, str]:
+    """A sequence classifier. If its head is new, also the names of those weights, and a sentence that says so."""
     config.get_text_config().use_cache = False  # it would waste memory, and checkpointing would fill it twice
     auto = transformers.AutoModelForSequenceClassification
-    model, fresh = load_pretrained(auto, path, args, config=config, **options)
+    model, fresh, unused = load_pretrained(auto, path, args, config=config, **options)
     body = {name for name in fresh if name.startswith(f"{model.base_model_prefix}.") and ".pooler." not in name}
     require(not body, f"{path} has no trained {min(body, default='')}: its weights do not fit its config.json")
-    return model, fresh
+    return model, fresh, f"{path} has no trained {max(fresh, default='')} (set aside: {sorted(unused, key=len)[:4]})"
 
 
 def fingerprint(path: str, args: Args) -> str:
-    """A digest of the files that hold a model's weights, an adapter's base included."""
-    digest = hashlib.sha256()
+    """A digest of a model's weights, an adapter's base included, and then one of its local config and tokenizer."""
+    weights, settings = hashlib.sha256(), hashlib.sha256()
     for i, source in enumerate(lineage(path, args)):
         config = "adapter_config.json" if i else "config.json"
         folder = Path(transformers.utils.cached_file(source, config, revision=hub(source, args)["revision"])).parent
-        for weights in sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("*model*.bin")):
-            with weights.open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()
+        for file in sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("*model*.bin")):
+            with file.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: weights)
+        for file in sorted(Path(source).glob("*")):
+            if file.name.endswith(("config.json", "tokenizer.json", ".jinja")):
+                settings.update(file.read_bytes())
+    return weights.hexdigest() + settings.hexdigest()
 
 
 def placed(model: Model, args: Args) -> Model:
@@ -1047,18 +1081,18 @@ def placed(model: Model, args: Args) -> Model:
             module.support_avx512bf16_for_cpu = False
     if device().type == "cpu" and not args.compile:
         speed_up_linear_layers(model)
-    is_in_place = args.fsdp or args.load_in_4bit or args.load_in_8bit  # FSDP moves only its shards
-    return model if is_in_place else model.to(device())
+    return model if args.fsdp or args.load_in_4bit or args.load_in_8bit else model.to(device())  # FSDP moves its shards
 
 
 def add_lora(model: Model, args: Args, **options: Any) -> Any:
     """This changes the model in place. The wrapper that comes back saves and merges the adapter."""
-    import peft
+    source = args.model_name_or_path
+    model.name_or_path = os.path.abspath(source) if os.path.isdir(source) else source  # a saved adapter records it
+    options |= {"r": args.lora_r, "lora_alpha": args.lora_alpha, "fan_in_fan_out": model.config.model_type == "gpt2"}
+    with explained("cannot add LoRA (install peft, and check --lora_target_modules)"):
+        import peft
 
-    options["target_modules"] = list(args.lora_target_modules) or "all-linear"
-    options["fan_in_fan_out"] = any(isinstance(module, transformers.Conv1D) for module in model.modules())
-    config = peft.LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, **options)
-    with explained("cannot add LoRA (check --lora_target_modules)"):
+        config = peft.LoraConfig(target_modules=list(args.lora_target_modules) or "all-linear", **options)
         return peft.get_peft_model(model, config, revision=args.model_revision)
 
 
@@ -1066,56 +1100,37 @@ def make_trainable(model: Model, args: Args, **lora_options: Any) -> Model:
     source = args.model_name_or_path
     if getattr(model, "is_quantized", False) and hasattr(load_config(source, args), "quantization_config"):
         fail(f"{source} is stored quantised, so the result could not be saved: give the unquantised model")
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if args.use_peft:
         add_lora(model, args, **lora_options)
+        require_mergeable(model)
         for weight in trainable(model).values():
             weight.data = weight.data.to(trained_dtype(args))
-        if head and head.weight is embedding.weight:
-            is_untouched = model.get_input_embeddings() is embedding and model.get_output_embeddings() is head
-            require(is_untouched, "LoRA on a head or embedding cannot be merged when they are tied: leave them out")
     if args.gradient_checkpointing:  # transformers' own switch needs training mode, which turns dropout on
         for block in blocks(model):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if WORLD == 1:
-        keep_gradient(embedding)
-        keep_gradient(head or embedding)
+        keep_gradient(model.get_input_embeddings())
+        keep_gradient(model.get_output_embeddings())
     return model.eval()
 
 
-def trainable(model: nn.Module) -> dict[str, Tensor]:
+def trainable(model: nn.Module) -> Tensors:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def blocks(model: nn.Module) -> nn.ModuleList:
-    """A transformer's layers."""
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]  # the largest is its layers
     return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
-
-
-# Saving models
-
-
-def with_weights(copy: Model, weights: dict, tokenizer: Tokenizer, stage: Path, args: Args, **lora: Any) -> Model:
-    """The copy with the trained weights in it. An adapter is saved on its own, and then merged."""
-    source = args.model_name_or_path
-    copy.name_or_path = os.path.abspath(source) if os.path.isdir(source) else source  # an adapter records it
-    adapted = add_lora(copy, args, **lora) if args.use_peft else None
-    assert not copy.load_state_dict(weights, strict=False).unexpected_keys
-    if adapted:
-        adapted.save_pretrained(stage / "adapter", save_embedding_layers=False)
-        tokenizer.save_pretrained(stage / "adapter")
-    return adapted.merge_and_unload() if adapted else copy
 
 
 @contextmanager
 def staged(folder: Path, args: Args) -> Iterator[Path]:
     """Write files aside and then move them into the folder, so that a kill or a full disk leaves none half written."""
-    advice = f"cannot save in {folder}. Once that is mended, {how_to_resume(args)}"
+    advice = f"cannot save in {folder}. Once that is fixed, {how_to_resume(args)}"
     with explained(advice), tempfile.TemporaryDirectory(dir=Path(args.output_dir, SCRATCH)) as stage:
         yield Path(stage)
         files = filter(Path.is_file, Path(stage).rglob("*"))
-        for path in sorted(files, key=lambda path: path.name.startswith("model")):  # with weights, it is complete
+        for path in sorted(files, key=lambda path: path.name.startswith("model")):  # weights last: they mark success
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
             target = folder / path.relative_to(stage)
@@ -1126,40 +1141,42 @@ def staged(folder: Path, args: Args) -> Iterator[Path]:
 def hub_repository(args: Args) -> str:
     name = args.hub_model_id or Path(args.output_dir).resolve().name
     with explained("--push_to_hub needs a valid --hub_model_id and a token with write access (hf auth login)"):
-        return huggingface_hub.create_repo(name, private=True, exist_ok=True).repo_id
+        name = huggingface_hub.create_repo(name, private=True, exist_ok=True).repo_id
+        huggingface_hub.auth_check(name, write=True)  # if the repository exists, a read-only token gets this far
+    return name
 
 
-def push(model_files: list[str], args: Args) -> None:
+def push(model_files: list, args: Args) -> None:
     """Upload the model, its metrics and a card. args.yaml and the adapter stay, as they can hold local paths."""
     folder, base = Path(args.output_dir), None if os.path.isdir(args.model_name_or_path) else args.model_name_or_path
     if not (folder / "README.md").exists():
         header = huggingface_hub.ModelCardData(base_model=base, library_name="transformers", tags=["plain-rlhf"])
         settings = {name: x for name, x in asdict(args).items() if not re.search("path|name|dir|preprocess|fn", name)}
         text = f"---\n{header}\n---\n\nTrained with plain-rlhf's `{SCRIPT}.py`:\n\n    {json.dumps(settings)}\n"
-        huggingface_hub.ModelCard(text).save(folder / "README.md")
-    names = [*model_files, "README.md", "metrics.jsonl"]
+        (folder / "README.md").write_text(text)
+    names = [*model_files, "additional_chat_templates/*.jinja", "README.md", "metrics.jsonl"]
     with explained(f"the upload failed, but the model is safe in {folder}"):
         huggingface_hub.upload_folder(repo_id=hub_repository(args), folder_path=folder, allow_patterns=names)
 
 
-# Devices, processes and passes
+# Devices, processes and micro-batches
 
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+RANK, WORLD = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
 
 
 @cache
 def device() -> torch.device:
     if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        return torch.device("cuda", int(os.getenv("LOCAL_RANK", 0)))
     return torch.device("mps" if torch.backends.mps.is_available() and WORLD == 1 else "cpu")
 
 
 def tensor(values: Any) -> Tensor:
-    """Python numbers on the device, without waiting for it."""
+    """Copy Python numbers to the device, without waiting for the GPU."""
     return torch.tensor(values, device="cpu").to(device(), non_blocking=device().type == "cuda")
 
 
-def pad(rows: list[list[int]], filler: int = 0) -> Tensor:
+def pad(rows: list[Ids], filler: int = 0) -> Tensor:
     width = max(map(len, rows))
     return tensor([row + [filler] * (width - len(row)) for row in rows])
 
@@ -1168,13 +1185,7 @@ def autocast(args: Args) -> torch.autocast:
     return torch.autocast(device().type, torch.bfloat16, enabled=args.dtype == "bfloat16")
 
 
-@contextmanager
-def inference(args: Args) -> Iterator[None]:
-    with torch.no_grad(), autocast(args), torch.compiler.set_stance("force_eager"):  # only training is compiled
-        yield
-
-
-def on_main(work: Callable[[], Any]) -> Any:
+def on_main(work: Callable) -> Any:
     """Do the work in the first process, and hand its result to all."""
     results = [None]
     try:
@@ -1195,35 +1206,30 @@ def mean_over_processes(x: Tensor) -> Tensor:
 
 def token_bytes(model: Model, args: Args) -> int:
     """Roughly what one token's activations take until backward, from the widths of the linear layers."""
-    modules = list(model.base_model.modules())
-    widths = sum(layer.in_features + layer.out_features for layer in modules if isinstance(layer, nn.Linear))
-    widths += sum(layer.nx + layer.nf for layer in modules if isinstance(layer, transformers.Conv1D))
+    widths = sum(x.in_features + x.out_features for x in model.base_model.modules() if isinstance(x, nn.Linear))
+    widths += sum(x.nx + x.nf for x in model.base_model.modules() if isinstance(x, transformers.Conv1D))
     return widths * (6 if args.dtype == "float32" else 3)
 
 
-def free_bytes(models: list[Any], args: Args) -> int:
-    """What a card has left beside weights, gradients, Adam's state and casts. From its size, so processes agree."""
+def free_bytes(models: list, args: Args) -> int:
+    """GPU memory left after weights, gradients, Adam's state and casts. From the total, so that processes agree."""
     held = sum(p.nbytes + 14 * p.numel() if p.requires_grad else p.nbytes for p in nn.ModuleList(models).parameters())
-    card = torch.cuda.get_device_properties(device()).total_memory
-    return int(0.85 * card - (held / WORLD if args.fsdp else held))
+    total = torch.cuda.get_device_properties(device()).total_memory
+    return int(0.85 * total - (held / WORLD if args.fsdp else held))
 
 
-def tokens_per_pass(args: Args, trained: list[Model], frozen: Sequence = ()) -> int:
-    """The most tokens in a forward pass. A CPU gains nothing from larger ones."""
+def tokens_per_pass(args: Args, trained: list[Model], frozen: Any = ()) -> int:
+    """The most tokens in a micro-batch. A CPU gains nothing from larger ones."""
     if tokens := args.micro_batch_tokens or {"cpu": 512, "mps": 4096}.get(device().type):
         return tokens
     fitting = free_bytes([*trained, *frozen], args) // sum(token_bytes(model, args) for model in trained)
     return min(max(512, fitting), 16384)
 
 
-def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple[list[int], int]]:
-    """This process's share of the rows, sorted by size and cut by the budget, with a weight for each part's loss.
-
-    Gradients are averaged over processes, so the weight is their number. All must make equally many passes, so a
-    share may end with a filler of weight 0.
-    """
+def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple]:
+    """This process's micro-batches of similar rows, each with a loss weight that undoes the mean over processes."""
     rows, parts = sorted(sizes, key=lambda row: -sizes[row]), []
-    filler = (rows[-1:], 0)
+    filler = (rows[-1:], 0)  # all processes must run equally many micro-batches, so one may have the weight 0
     while rows:
         count = max(1, min(budget // sizes[rows[0]], math.ceil(len(sizes) / WORLD)))
         parts.append((rows[:count], WORLD))
@@ -1231,11 +1237,11 @@ def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple[list[int], i
     return (parts + [filler] * (-len(parts) % WORLD))[RANK::WORLD]
 
 
-def infer(work: Callable[[list[int]], list[Tensor]], sizes: list[int], budget: int, args: Args) -> list[Tensor]:
+def infer(work: Callable, sizes: list[int], budget: int, args: Args) -> list[Tensor]:
     """Run `work` on micro-batches of row numbers. Every process gets its tensors for all rows, in the rows' order."""
     results: list[Tensor] = []
     for rows, weight in micro_batches(dict(enumerate(sizes)), budget):
-        with inference(args):
+        with torch.no_grad(), autocast(args), torch.compiler.set_stance("force_eager"):  # only training is compiled
             outputs = work(rows)
         results = results or [output.new_zeros(len(sizes), *output.shape[1:]) for output in outputs]
         if weight:
@@ -1249,13 +1255,13 @@ def infer(work: Callable[[list[int]], list[Tensor]], sizes: list[int], budget: i
 
 def distribute(root: nn.Module, models: list[Model], args: Args) -> None:
     """Compile and shard the layers, as asked. The output head belongs to the root, so it is whole in its forward."""
-    layers = list(chain(*map(blocks, models)))
+    layers = [layer for model in models for layer in blocks(model)]
     if args.compile:
         for layer in layers:
             layer.compile(dynamic=True)
     if args.fsdp:  # it makes the casts to bf16: autocast would keep a cast copy of every whole layer
         dtypes = (torch.bfloat16, torch.float32) if args.dtype == "bfloat16" else (None, None)
-        mesh = dist.device_mesh.init_device_mesh(device().type, (WORLD,))
+        mesh = dist.init_device_mesh(device().type, (WORLD,))
         for part in [*layers, root]:
             fsdp.fully_shard(part, mesh=mesh, reshard_after_forward=True, mp_policy=fsdp.MixedPrecisionPolicy(*dtypes))
 
@@ -1264,23 +1270,17 @@ def unsharded(x: Tensor) -> Tensor:
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def on_host(tensors: Tensors) -> Tensors:
     """Every process helps to gather the tensors, one at a time, and the first keeps them."""
     wholes = ((name, unsharded(x.detach())) for name, x in tensors.items())
     return {name: x.cpu().contiguous() for name, x in wholes if RANK == 0}
 
 
-# The optimiser and its checkpoint
-
-
-def make_optimizer(weights: dict[str, Tensor], args: Args) -> torch.optim.AdamW:
-    matrices = {"params": [p for p in weights.values() if p.ndim > 1], "weight_decay": args.weight_decay}
-    others = {"params": [p for p in weights.values() if p.ndim <= 1], "weight_decay": 0.0}
-    return torch.optim.AdamW([matrices, others], lr=0.0, eps=args.adam_epsilon, fused=True)
+# The run: its optimiser, checkpoint and logs
 
 
 def learning_rate(step: int, total_steps: int, args: Args) -> float:
-    """Steps count from 1. transformers' schedules would spend the first step of a warm-up at rate 0."""
+    """Steps count from 1. transformers' schedules would spend the first step of a warm-up at learning rate 0."""
     if step <= args.warmup_steps:
         return args.learning_rate * (step / args.warmup_steps)
     progress = (step - 1 - args.warmup_steps) / (total_steps - args.warmup_steps)
@@ -1289,208 +1289,221 @@ def learning_rate(step: int, total_steps: int, args: Args) -> float:
 
 
 def clip_gradient(model: nn.Module, args: Args) -> float:
-    """Returns the gradient's norm before clipping."""
     norm = unsharded(nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)).item()
     require(math.isfinite(norm), "the gradient is not finite: lower --learning_rate, or use --dtype float32")
-    return norm
+    return norm  # as it was before clipping
 
 
-def save_checkpoint(run: "Run", args: Args) -> None:
-    tensors: dict[str, Tensor] = {}
+def save_checkpoint(run: "Run") -> None:
+    tensors: Tensors = {}
     for name, p in run.weights.items():
         tensors |= on_host({f"{name}/{key}": x for key, x in {"weight": p, **run.optimizer.state[p]}.items()})
     if RANK == 0:
-        metadata = {"format_version": "1", "step": str(run.step), "state": json.dumps(run.state)}
-        with staged(Path(args.output_dir), args) as stage:
+        metadata = {"format_version": "1", "step": str(run.state["step"]), "state": json.dumps(run.state)}
+        with staged(run.folder, run.args) as stage:
             safetensors.torch.save_file(tensors, stage / CHECKPOINT, metadata)
 
 
-def saved_state(args: Args) -> tuple[int, dict[str, Any]]:
-    """The step and the state in the checkpoint, if there is one to resume."""
+def saved_state(args: Args) -> dict:
+    """What the checkpoint holds beside its tensors. It has no `version` if the first release began the run."""
     if not (path := Path(args.output_dir, CHECKPOINT)).exists():
-        return 0, {}
+        return {"step": 0, "version": "0.2", "elapsed": 0.0}
     with explained(f"cannot resume from {path}"), safetensors.safe_open(path, "pt") as file:
         require(file.metadata()["format_version"] == "1", f"{path} needs a later release of this script")
-        return int(file.metadata()["step"]), json.loads(file.metadata()["state"])
-
-
-def began_in_version_0_1(args: Args) -> bool:
-    """Such a run goes on with the rows it had: that version held out single pairs, and left folders to datasets."""
-    step, state = saved_state(args)
-    return step > 0 and "version" not in state
+        return json.loads(file.metadata()["state"]) | {"step": int(file.metadata()["step"])}
 
 
 @torch.no_grad()
-def load_checkpoint(run: "Run", args: Args) -> None:
-    with safetensors.safe_open(Path(args.output_dir, CHECKPOINT), "pt") as file:
-        for full_name in file.offset_keys():
-            name, key = full_name.split("/")
-            p, x = run.weights[name], file.get_tensor(full_name).to(device(), copy=True)
-            if isinstance(p, DTensor) and key != "step":
-                x = distribute_tensor(x, p.device_mesh, p.placements)
-            run.optimizer.state[p][key] = x
+def load_checkpoint(run: "Run") -> None:
+    for full_name, saved in safetensors.torch.load_file(run.folder / CHECKPOINT).items():
+        name, key = full_name.split("/")
+        p, x = run.weights[name], saved.to(device(), copy=True)
+        if isinstance(p, DTensor) and key != "step":
+            x = distribute_tensor(x, p.device_mesh, p.placements)
+        run.optimizer.state[p][key] = x
     for p in run.weights.values():
         p.copy_(run.optimizer.state[p].pop("weight"))
 
 
-# The run and its logs
+def checked_state(data: Data, args: Args) -> dict:
+    """The saved state, with digests of all that the run reads. Older checkpoints lack some, or their second halves."""
+    state, split = saved_state(args), json.dumps([len(data.train), data.train[0]["ids"], data.eval[:]])
+    digests = {flag: fingerprint(path, args) for flag, path in asdict(args).items() if flag.endswith("_path") and path}
+    digests |= {"data": data.digest, "split": hashlib.sha256(split.encode()).hexdigest()}
+    for key, digest in digests.items():
+        name = DATA_NAMES.get(key) or f"--{key} {getattr(args, key)}"
+        require(digest.startswith(state.get(key, "")), f"cannot resume: {name} has changed since the checkpoint")
+    return state | digests
 
 
 class Run:
-    """Counts the steps, and sees that each one is logged, and saved when that is due."""
+    """Counts the steps, logs each one, and saves when that is due. Only the first process writes."""
 
-    def __init__(self, model: nn.Module, data: Data, steps: int, budget: int, save: Callable, args: Args) -> None:
-        require(steps or len(data.eval), "nothing to train, and no rows to evaluate on: see --eval_samples")
-        self.args, self.tokens_per_pass, self.save_model = args, budget, save
+    def __init__(self, model: Any, data: Data, steps: int, budget: int, save: Callable, args: Args) -> None:
+        require(steps or data.eval, "nothing to train, and no rows to evaluate on: see --eval_samples")
+        self.args, self.folder, self.tokens_per_pass, self.save_model = args, Path(args.output_dir), budget, save
         self.total_steps = min(steps, 3) if args.sanity_check else steps
-        self.weights = trainable(model)
-        self.optimizer = make_optimizer(self.weights, args)
-        self.model: Any = nn.parallel.DistributedDataParallel(model) if WORLD > 1 and not args.fsdp else model
+        self.model, self.weights = model, trainable(model)
+        matrices = {"params": [p for p in self.weights.values() if p.ndim > 1], "weight_decay": args.weight_decay}
+        others = {"params": [p for p in self.weights.values() if p.ndim <= 1], "weight_decay": 0.0}
+        self.optimizer = torch.optim.AdamW([matrices, others], lr=0.0, eps=args.adam_epsilon, fused=True)
+        if WORLD > 1 and not args.fsdp:  # without the option, DDP keeps a second copy of the gradients
+            self.model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
-        paths = {flag: path for flag, path in asdict(args).items() if flag.endswith("_path") and path}
-        inputs = on_main(lambda: {flag: fingerprint(path, args) for flag, path in paths.items()})
-        self.step, saved = saved_state(args)
-        self.state = inputs | (saved or {"version": "0.2", "elapsed": 0.0, "data": data.digest})  # kept in checkpoints
-        require(self.state["data"] == data.digest, "--resume: the rows of --dataset_name are not those it trained on")
-        for flag, path in paths.items():
-            require(self.state[flag] == inputs[flag], f"--resume: --{flag} {path} has other weights than it had")
+        self.state = on_main(lambda: checked_state(data, args))
+        self.step = self.state["step"]
         require(self.step <= self.total_steps, f"the checkpoint is already at step {self.step}: make the run longer")
-        if saved:
-            load_checkpoint(self, args)
+        if self.step:
+            load_checkpoint(self)
 
-        self.metrics: dict[str, float] = {}  # of the step in hand
-        self.log, self.stopping = Log(self.step, args), False
+        self.metrics: dict = {}  # of the current step
+        self.at_end, self.tensorboard, self.wandb, self.stopping = ExitStack(), None, None, False
+        if RANK == 0:
+            self.open_logs(args)
         self.began = time.perf_counter() - self.state["elapsed"]
-        say(f"At step {self.step} of {self.total_steps}, {budget} tokens a pass on {device()}, in {args.output_dir}")
+        say(f"At step {self.step}/{self.total_steps} in {self.folder}, on {device()}, {budget} tokens per micro-batch")
+
+    def open_logs(self, args: Args) -> None:
+        with staged(self.folder, args) as stage:
+            (stage / "args.yaml").write_text(yaml.safe_dump(asdict(args) | {"resume": False}, sort_keys=False))
+            for name in ("metrics.jsonl", "samples.jsonl"):  # keep the whole lines, up to the checkpoint's step
+                path = self.folder / name
+                records = map(parsed, path.read_bytes().splitlines() if self.step and path.exists() else [])
+                kept = [record for record in records if isinstance(record, dict) and record["step"] <= self.step]
+                (stage / name).write_text("".join(f"{json.dumps(record)}\n" for record in kept))
+        if "tensorboard" in args.report_to:
+            from torch.utils.tensorboard import SummaryWriter
+
+            writer = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
+            self.tensorboard = self.at_end.enter_context(writer)
+        if "wandb" in args.report_to:
+            if not (run_id := self.folder / "wandb_run_id").exists():
+                run_id.write_text(uuid.uuid4().hex)
+            options: dict = {"name": self.folder.name, "dir": self.folder, "config": asdict(args), "resume": "allow"}
+            with explained("--report_to wandb needs the package, and `wandb login` or WANDB_MODE=offline"):
+                import wandb
+
+                run = wandb.init(project=os.getenv("WANDB_PROJECT", "plain-rlhf"), id=run_id.read_text(), **options)
+            run.define_metric("*", step_metric="step")  # on its own axis, W&B drops the steps that a resume repeats
+            self.wandb = self.at_end.enter_context(run)
 
     def steps(self) -> Iterator[int]:
         """The steps that remain, counted from 1, each at its learning rate."""
-        if self.step:
-            self.export()  # in case that was what failed
-        with ExitStack() as restore:
+        signals = [signal.SIGTERM, signal.SIGINT]
+        if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup must keep working
+            signals.append(signal.SIGHUP)
+        with self.at_end:
+            if self.step:
+                self.export()  # in case that was what failed
+            elif not self.total_steps:
+                self.log_metrics()  # of an evaluation without training
             with suppress(ValueError):  # only the main thread can take signals
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    restore.callback(signal.signal, number, signal.signal(number, self.stop_soon))
-            while self.step < self.total_steps:
+                for number in signals:
+                    self.at_end.callback(signal.signal, number, signal.signal(number, self.stop_soon))
+            for _ in trange(self.step, self.total_steps, leave=False, disable=RANK > 0 or None):  # None: on a terminal
                 self.step += 1
                 for group in self.optimizer.param_groups:
                     group["lr"] = learning_rate(self.step, self.total_steps, self.args)
                 yield self.step
+        del self.model  # DDP can deadlock if it outlives its process group
 
     def stop_soon(self, *_: Any) -> None:
         self.stopping = True
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
 
-    def passes(self, sizes: dict[int, int]) -> Iterator[tuple[list[int], int]]:
+    def micro_batches(self, sizes: dict) -> Iterator[tuple]:
         parts = micro_batches(sizes, self.tokens_per_pass)
         for part in parts:
-            self.model.require_backward_grad_sync = part is parts[-1]  # DDP exchanges gradients in the last pass
+            self.model.require_backward_grad_sync = part is parts[-1]  # DDP exchanges gradients after the last one
             yield part
 
     def due(self, every: int) -> bool:
         return self.step == self.total_steps or (every > 0 and self.step % every == 0)
 
     def end_step(self) -> None:
-        self.state["elapsed"], rate = time.perf_counter() - self.began, self.optimizer.param_groups[0]["lr"]
-        self.log.metrics(self.step, {"elapsed": self.state["elapsed"], "learning_rate": rate} | self.metrics)
-        self.metrics = {}
-        self.state["snapshot"] = self.args.export_steps > 0 and self.step % self.args.export_steps == 0
+        args = self.args
+        self.log_metrics()
+        self.state["snapshot"] = args.export_steps > 0 and self.step % args.export_steps == 0
         stopping = mean_over_processes(tensor(float(self.stopping))) > 0 and self.step < self.total_steps
-        if self.step:  # step 0 is an evaluation without training
-            if stopping or (self.args.save_steps and self.due(self.args.save_steps)):
-                save_checkpoint(self, self.args)
-            self.export()
+        if stopping or (args.save_steps and self.due(args.save_steps)):
+            save_checkpoint(self)
+        self.export()
         if stopping:
-            sys.exit(f"Stopped after step {self.step}: {how_to_resume(self.args)}" if RANK == 0 else 0)
+            sys.exit(f"Stopped after step {self.step}: {how_to_resume(args)}" if RANK == 0 else 0)
 
     def export(self) -> None:
         args, base = self.args, self.args.model_name_or_path
         if args.use_peft and self.due(args.export_steps):  # the base is read again, to merge the adapter into it
             is_same = on_main(lambda: fingerprint(base, args)) == self.state["model_name_or_path"]
-            require(is_same, f"--model_name_or_path {base} has other weights now. Restore them, then --resume")
+            require(is_same, f"--model_name_or_path {base} has changed during the run. Restore it, then --resume")
         if self.state.get("snapshot"):
-            self.save_model(Path(args.output_dir, f"step-{self.step}"))
+            self.save_model(self.folder / f"step-{self.step}")
         if self.step == self.total_steps:
-            files = self.save_model(Path(args.output_dir))
-            say(f"Saved to {args.output_dir}")
+            files = self.save_model(self.folder)
+            say(f"Saved to {self.folder}")
             if args.push_to_hub and RANK == 0:
                 push(files, args)
 
-    def close(self) -> None:
-        del self.model  # DDP can deadlock if it outlives its process group
-        self.log.trackers.close()
-
-
-class Log:
-    """args.yaml, metrics.jsonl, samples.jsonl, the terminal and the trackers. Only the first process writes."""
-
-    def __init__(self, step: int, args: Args) -> None:
-        self.folder, self.trackers = Path(args.output_dir), ExitStack()
-        self.tensorboard = self.wandb = None
-        if RANK > 0:
-            return
-        with staged(self.folder, args) as stage:
-            (stage / "args.yaml").write_text(yaml.safe_dump(asdict(replace(args, resume=False)), sort_keys=False))
-        self.append("metrics.jsonl", step, [])
-        for path in filter(Path.exists, [self.folder / "metrics.jsonl", self.folder / "samples.jsonl"]):
-            lines = path.read_bytes().split(b"\n")[:-1] if step else []  # later steps will be taken again
-            os.truncate(path, sum(len(line) + 1 for line in lines if json.loads(line)["step"] <= step))
-        if "tensorboard" in args.report_to:
-            from torch.utils.tensorboard import SummaryWriter
-
-            writer = SummaryWriter(self.folder / "tensorboard", purge_step=step + 1)
-            self.tensorboard = self.trackers.enter_context(writer)
-        if "wandb" in args.report_to:
-            import wandb
-
-            if not (run_id := self.folder / "wandb_run_id").exists():
-                run_id.write_text(uuid.uuid4().hex)
-            project = os.environ.get("WANDB_PROJECT", "plain-rlhf")
-            options: dict = {"project": project, "name": self.folder.name, "dir": self.folder, "config": asdict(args)}
-            with explained("--report_to wandb needs `wandb login`, or WANDB_MODE=offline"):
-                self.wandb = self.trackers.enter_context(wandb.init(id=run_id.read_text(), resume="allow", **options))
-
-    def append(self, name: str, step: int, records: list[dict]) -> None:
+    def append(self, name: str, records: list[dict]) -> None:
         if RANK == 0:
-            with explained(f"cannot write {self.folder / name}"), (self.folder / name).open("a") as file:
-                file.writelines(json.dumps({"step": step} | record) + "\n" for record in records)
+            with explained(f"cannot write {self.folder / name}"), open(self.folder / name, "a") as file:
+                file.writelines(json.dumps({"step": self.step} | record) + "\n" for record in records)
 
-    def metrics(self, step: int, metrics: dict[str, float]) -> None:
-        self.append("metrics.jsonl", step, [metrics])
-        say(f"step {step}: " + ", ".join(f"{name} {x:.4g}" for name, x in metrics.items() if re.match(SHOWN, name)))
+    def log_metrics(self) -> None:
+        elapsed = self.state["elapsed"] = time.perf_counter() - self.began
+        metrics = {"elapsed": elapsed, "learning_rate": self.optimizer.param_groups[0]["lr"]} | self.metrics
+        self.metrics, self.state["step"] = {}, self.step  # the last whole step
+        self.append("metrics.jsonl", [metrics])
         if self.tensorboard:
             for name, value in metrics.items():
-                self.tensorboard.add_scalar(name, value, step)
+                self.tensorboard.add_scalar(name, value, self.step)
             self.tensorboard.flush()
         if self.wandb:
-            self.wandb.log(metrics, step=step, commit=True)
+            self.wandb.log(metrics | {"step": self.step})
 
-    def samples(self, step: int, samples: list[dict]) -> None:
-        self.append("samples.jsonl", step, samples)
+        shown = {name: f"{value:.4g}" for name, value in metrics.items() if re.match(SHOWN, name)}
+        left = tqdm.format_interval(elapsed * (self.total_steps - self.step) / max(1, self.step))
+        say(f"step {self.step}/{self.total_steps}, {left} left: {', '.join(map(' '.join, shown.items()))}")
+        first = self.state.setdefault("first", shown)
+        if self.step == self.total_steps > 0:
+            say(f"Finished in {tqdm.format_interval(elapsed)}. At the start -> at the end:")
+            for name, value in shown.items():
+                say(f"  {name:<26}{first.get(name.replace('eval/', 'initial/'), 'not measured'):>12} -> {value}")
+
+    def log_samples(self, samples: list[dict]) -> None:
+        self.append("samples.jsonl", samples)
         for sample in samples[:4]:
-            say("  " + " | ".join(x[-200:] if isinstance(x, str) else f"{x:.2f}" for x in sample.values()))
+            say("  " + " | ".join(x[-200:] if isinstance(x, str) else f"{name} {x:.4g}" for name, x in sample.items()))
         if self.tensorboard:
-            self.tensorboard.add_text("samples", f"    {json.dumps(samples[:6])}", step)  # indented: not Markdown
+            self.tensorboard.add_text("samples", f"    {json.dumps(samples[:6])}", self.step)  # indented: not Markdown
         if self.wandb:
             import wandb
 
-            self.wandb.log({"samples": wandb.Table([*samples[0]], [[*x.values()] for x in samples])}, step=step)
+            self.wandb.log({"samples": wandb.Table([*samples[0]], [[*x.values()] for x in samples])}, commit=False)
 
 
-# Messages
+# Messages, flags and start-up
+
+CHECKPOINT = "checkpoint.safetensors"
+SCRATCH = ".scratch"  # in --output_dir: for the tokens, and for files while they are written
+DATA_NAMES = {"data": "--dataset_name", "split": "the validation split, --eval_dataset_name or the tokenizer"}
+FREE_ON_RESUME = {"output_dir", "resume", "micro_batch_tokens", "fsdp", "gradient_checkpointing", "compile"}
+FREE_ON_RESUME |= {"save_steps", "eval_steps", "export_steps", "report_to", "push_to_hub", "hub_model_id"}
+FREE_ON_RESUME |= {"dataset_num_proc", "attn_implementation"}
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal or be more than it can encode, so such letters are spelt out."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    """Control characters in the data must not act on the terminal, so they are escaped."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def say(message: str) -> None:
     if RANK == 0:
         try:
-            print(printable(message), flush=True)
+            with tqdm.external_write_mode():
+                print(printable(message), flush=True)
+        except UnicodeEncodeError:
+            say(ascii(message)[1:-1])
         except OSError:  # a closed pipe must not end the run
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -1516,19 +1529,10 @@ def explained(context: str) -> Iterator[None]:
 
 
 def how_to_resume(args: Args) -> str:
-    return f'go on with --config "{args.output_dir}/args.yaml" --resume'
+    return f'continue with --config "{args.output_dir}/args.yaml" --resume'
 
 
-# Flags and start-up
-
-CHECKPOINT = "checkpoint.safetensors"
-SCRATCH = ".scratch"  # in --output_dir: for the tokens, and for files while they are written
-FREE_ON_RESUME = {"output_dir", "resume", "micro_batch_tokens", "fsdp", "gradient_checkpointing", "compile"}
-FREE_ON_RESUME |= {"save_steps", "eval_steps", "export_steps", "report_to", "push_to_hub", "hub_model_id"}
-FREE_ON_RESUME |= {"dataset_num_proc", "attn_implementation"}
-
-
-def read_config(args: Args) -> dict[str, Any]:
+def read_config(args: Args) -> dict:
     """The values in --config. They keep their spelling: YAML would turn 007 into 7, and `no` into False."""
     if not args.config:
         return {}
@@ -1542,12 +1546,12 @@ def read_config(args: Args) -> dict[str, Any]:
         require(name in asdict(args), f"unknown key {key} in {path}: see --help, and docs/trl.md for TRL's flags")
         values[name] = value if value is None or isinstance(getattr(args, name), bool) else spelt[key]
     require(len(values) == len(getattr(yaml.compose(data), "value", [])), f"a key appears twice in {path}")
-    if args.resume and path.name == "args.yaml" and path.with_name("metrics.jsonl").exists():
-        values["output_dir"] = path.parent  # a run goes on where it lies now, even if it was copied or moved
+    if args.resume and path.name == "args.yaml" and {CHECKPOINT, "metrics.jsonl"} & set(os.listdir(path.parent)):
+        values["output_dir"] = path.parent  # a run continues where it is now, even if it was copied or moved
     return values
 
 
-def as_flags(values: dict[str, Any]) -> list[str]:
+def as_flags(values: dict) -> list[str]:
     flags = []
     for name, value in values.items():
         if isinstance(value, bool):
@@ -1570,51 +1574,36 @@ def check_flags(args: Args) -> None:
         if type(value) in (int, float):
             require(value > 0 or name not in POSITIVE, f"--{name} must be above 0, not {value}")
             require(math.isfinite(value) and (value >= 0 or "score" in name), f"--{name} cannot be {value}")
-    is_quantised = args.load_in_4bit or args.load_in_8bit
     require(args.model_name_or_path and args.dataset_name, "give --model_name_or_path and --dataset_name, or --config")
     require(all(re.fullmatch(".+=.+", pair) for pair in args.columns), "--columns takes pairs NEW=OLD")
-    require("::" not in os.path.abspath(args.output_dir), "datasets cannot write under `::`: see --output_dir")
     require(args.output_dir or not args.resume, "--resume needs --output_dir")
-    require(not (args.load_in_4bit and args.load_in_8bit), "give --load_in_4bit or --load_in_8bit, not both")
-    require(not is_quantised or (args.use_peft and not args.fsdp), "quantised weights need --use_peft, and no --fsdp")
+    if args.load_in_4bit or args.load_in_8bit:
+        require(args.load_in_4bit != args.load_in_8bit, "give --load_in_4bit or --load_in_8bit, not both")
+        require(args.use_peft and not args.fsdp, "quantised weights need --use_peft, and no --fsdp")
     require(not args.fsdp or WORLD > 1, "--fsdp needs several processes: start with torchrun --nproc-per-node N")
-    for package in ("peft", *args.report_to) if args.use_peft else args.report_to:
-        require(find_spec(package), f"{package} is missing: pip install {package}")
-
-
-def check_resume(folder: Path, args: Args) -> None:
-    require(args.resume, f"{folder} is not empty: add --resume to go on with its run, or choose another --output_dir")
-    require((folder / "args.yaml").exists(), f"{folder} holds no run to resume")
-    is_finished = any(folder.glob("model*.safetensors")) and not (folder / CHECKPOINT).exists()
-    require(not is_finished, f"{folder} holds a finished model and no checkpoint: choose another --output_dir")
-    saved = parse(["--config", str(folder / "args.yaml")])
-    require(not saved.sanity_check, f"{folder} holds a --sanity_check: start the real run in another --output_dir")
-    free = FREE_ON_RESUME | RUN_LENGTH if args.lr_scheduler_type == "constant" else FREE_ON_RESUME
-    changed = [f"--{k} (was {old})" for k, old in asdict(saved).items() if k not in free and getattr(args, k) != old]
-    require(not changed, f"--resume would change {', '.join(changed)}. To keep them, {how_to_resume(args)}")
-
-
-def remove_if_unused(folder: Path) -> None:
-    if [path.name for path in folder.glob("*")] == [".lock"]:  # the start was refused
-        shutil.rmtree(folder)
 
 
 def take_folder(args: Args, at_exit: ExitStack) -> str:
     """Check and lock the output folder, and clear what a kill has left in it. The lock ends with the process."""
     folder = Path(args.output_dir)
+    if not folder.exists():  # then a refused start leaves no folder behind
+        at_exit.callback(lambda: shutil.rmtree(folder) if [*folder.glob("*")] == [folder / ".lock"] else None)
     if {path.name for path in folder.glob("*")} - {".lock", SCRATCH, "args.yaml.partial"}:
-        check_resume(folder, args)
+        require(args.resume, f"{folder} is not empty: add --resume to continue its run, or choose another --output_dir")
+        require((folder / "args.yaml").exists(), f"{folder} holds no run to resume")
+        if any(folder.glob("model*.safetensors")) and not (folder / CHECKPOINT).exists():
+            fail(f"{folder} holds a finished model and no checkpoint: choose another --output_dir")
+        saved = asdict(parse(["--config", f"{folder}/args.yaml"])).items()
+        free = FREE_ON_RESUME | RUN_LENGTH if args.lr_scheduler_type == "constant" else FREE_ON_RESUME
+        changed = [f"--{flag} (was {old})" for flag, old in saved if flag not in free and getattr(args, flag) != old]
+        require(not changed, f"--resume would change {', '.join(changed)}. To keep them, {how_to_resume(args)}")
     if args.push_to_hub:
         hub_repository(args)  # a missing token shows now, not after training
-    if not folder.exists():
-        at_exit.callback(remove_if_unused, folder)
     with explained(f"cannot write to {folder}, or another run is using it"):
         at_exit.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
         at_exit.callback(shutil.rmtree, folder / SCRATCH, ignore_errors=True)
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         (folder / SCRATCH).mkdir()
-    for path in [*folder.glob(".tmp??????"), *folder.glob(f"{CHECKPOINT}.partial")]:  # as version 0.1 left them
-        path.unlink()
     return args.output_dir
 
 
@@ -1625,20 +1614,23 @@ def launch(args: Args) -> Iterator[Args]:
     args = parse(as_flags({name: value for name, value in asdict(args).items() if value != getattr(Args, name)}))
     check_flags(args)
     if args.sanity_check:
-        args.batch_size, args.eval_samples = min(args.batch_size, 8), min(args.eval_samples, 8)
-        args.report_to, args.push_to_hub = (), False
+        say("This is only a --sanity_check, also if resumed. Start the real run in another --output_dir")
+        args.batch_size = min(args.batch_size, max(8, getattr(args, "num_mini_batches", 1)))
+        args.eval_samples, args.report_to, args.push_to_hub = min(args.eval_samples, 8), (), False
     has_bf16 = device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     args.dtype = args.dtype or ("bfloat16" if has_bf16 else "float32")
     args.output_dir = args.output_dir or f"runs/{SCRIPT}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     if args.dtype == "bfloat16-pure" and 0 < args.learning_rate < 2e-5:
-        say(f"warning: bf16 weights round most steps of {args.learning_rate:g} away; --dtype bfloat16 keeps them")
+        say("warning: bf16 weights round away most updates at this --learning_rate: use --dtype bfloat16")
     transformers.logging.set_verbosity_error()
-    if not os.isatty(2):
+    if RANK > 0 or not os.isatty(2):
         transformers.logging.disable_progress_bar()
         datasets.disable_progress_bars()
     if device().type == "cuda":
         torch.cuda.set_device(device())
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change at every pass
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for each shape, and ours change all the time
+        if args.dtype == "float32":  # SDPA has no fused kernel for grouped queries in fp32, so have the keys repeated
+            transformers.integrations.sdpa_attention.use_gqa_in_sdpa = lambda *_: False
     if WORLD > 1:  # the timeout is long because the others wait while the first process prepares the data
         dist.init_process_group("nccl" if device().type == "cuda" else "gloo", timeout=timedelta(hours=2))
     with ExitStack() as at_exit:

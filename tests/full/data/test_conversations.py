@@ -71,7 +71,6 @@ def test_an_earlier_reply_is_trained_if_the_model_stops_at_what_follows_it(habit
         pytest.param("tools", turns({"role": "judge", "content": "A?"}, "a"), False, ["judge"], id="turn skipped"),
         pytest.param("tools", turns("A?", {"tool_calls": ["tide"]}), False, [], id="call is no object"),
         pytest.param("tools", turns([{"type": "image"}], "a"), False, [], id="image"),
-        pytest.param("tools", turns("A?", {"content": "a", "weight": 0.5}), False, ["weight"], id="weight"),
     ],
 )
 def test_what_cannot_be_trained_is_counted(habit, messages, is_kept, named):

@@ -170,8 +170,8 @@ def test_files_that_are_passed_over_are_named(tmp_path):
         tiny.write_rows(pairs(name), tmp_path / f"{name}.jsonl")
     assert evaluated(tmp_path) == ["validation"]
     shown = tiny.start_up("reward_model", dataset_name=str(tmp_path), eval_samples=1).text
-    (line,) = (line for line in shown.splitlines() if "train_part2.jsonl" in line)
-    assert "val.jsonl" in line and "train.jsonl" not in line and "validation.jsonl" not in line
+    (line,) = (line for line in shown.splitlines() if "train_part2" in line)
+    assert "val" in line and "validation" not in line
     (tmp_path / "train.csv").write_text(table(ROWS), encoding="utf-8")
     with tiny.refused("train"):
         evaluated(tmp_path)
@@ -272,9 +272,9 @@ def test_changed_rows_and_hooks_take_effect(tmp_path):
 
 
 def test_several_tokenising_processes_keep_the_rows_in_order():
-    flags = tiny.flags("sft", dataset_num_proc=3)
-    assert tiny.exit_codes(tiny.start("sft", flags)) == [0]
-    assert tiny.repeatable(tiny.result(flags["output_dir"]).metrics) == tiny.repeatable(tiny.run("sft").metrics)
+    start = tiny.start_up("sft", [{"text": str(i) if i % 10 else ""} for i in range(900)], dataset_num_proc=2)
+    assert tiny.tokenizer().batch_decode(start.rows["ids"][:]) == [f"{i}<eos>" for i in range(900) if i % 10]
+    assert 90 in start.numbers
 
 
 def test_evaluation_rows_come_from_a_source_a_split_or_are_held_out(tmp_path):

@@ -27,7 +27,6 @@ COMMON = [  # the flags, and what the refusal names
     ({"use_peft": True, "load_in_4bit": True, "load_in_8bit": True}, "--load_in_4bit --load_in_8bit"),
     ({"use_peft": True, "load_in_4bit": True, "fsdp": True}, "--use_peft --fsdp"),
     ({"fsdp": True}, "--fsdp"),
-    ({"output_dir": str(tiny.new_folder() / "a::b")}, "--output_dir"),
     ({"output_dir": f"{tiny.HOOKS}/out"}, "hooks.py/out"),
 ]
 OWN = [

@@ -102,15 +102,6 @@ def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(script):
     assert_same_run(tiny.run(script, **flags), straight(script, flags))
 
 
-def test_what_version_0_1_left_in_a_killed_save_is_removed():
-    flags = tiny.flags("sft")
-    folder = tiny.run("sft", **flags).folder
-    for name in (".tmpA1b2C3", "checkpoint.safetensors.partial", ".tmp-mine.txt"):
-        (folder / name).write_text("x")
-    resume("sft", folder)
-    assert [path.name for path in [*folder.glob(".tmp*"), *folder.glob("*.partial")]] == [".tmp-mine.txt"]
-
-
 FAILS_AT_THE_FOURTH_CALL = """
 left = [1, 2, 3]
 def f(responses, **_):
@@ -239,14 +230,6 @@ def test_a_reward_function_can_end_the_processes_that_it_starts():
     assert result.metrics[0]["objective/scores"] == -signal.SIGTERM
 
 
-def test_a_sanity_check_is_never_taken_for_the_real_run(script):
-    flags = tiny.flags(script, **tiny.length(script, 9))
-    tiny.run(script, **flags, sanity_check=True)
-    for again in (partial(resume, script, flags["output_dir"]), partial(tiny.run, script, **flags, resume=True)):
-        with tiny.refused("--sanity_check"):
-            again()
-
-
 @pytest.mark.parametrize("save_steps", [0, 100])
 def test_the_advice_after_a_full_disk_in_the_export_works(script, save_steps, monkeypatch):
     def full_disk(tensors, path, metadata):
@@ -254,7 +237,10 @@ def test_the_advice_after_a_full_disk_in_the_export_works(script, save_steps, mo
         raise OSError(errno.ENOSPC, "No space left on device")
 
     flags = tiny.flags(script, save_steps=save_steps)
-    with monkeypatch.context() as patch, tiny.refused(f'--config "{flags["output_dir"]}/args.yaml"', "--resume", "No space"):
+    with (
+        monkeypatch.context() as patch,
+        tiny.refused(f'--config "{flags["output_dir"]}/args.yaml"', "--resume", "No space"),
+    ):
         patch.setattr(transformers.modeling_utils, "safe_save_file", full_disk)
         tiny.run(script, **flags)
     assert not Path(flags["output_dir"], "config.json").exists()

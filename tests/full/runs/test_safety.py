@@ -42,5 +42,3 @@ def test_a_message_spells_out_escapes_too(script):
     with tiny.refused(r"\x1b[2J.csv") as refusal:
         tiny.run(script, dataset_name="\x1b[2J.csv")
     assert "\x1b" not in refusal.value.code
-
-

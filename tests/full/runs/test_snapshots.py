@@ -87,8 +87,6 @@ def test_kl_is_measured_against_ref_model_path(mode, seen):
     assert out.metrics[0]["objective/kl"] == pytest.approx(sum(kls).item() / 4, abs=1e-4)
 
 
-
-
 def test_each_scorer_logs_its_own_mean():
     flags = {"reward_model_path": tiny.model(labels=1), "reward_fn": f"{tiny.HOOKS}:constant", "eval_samples": 1}
     metrics = tiny.run("ppo", **flags, total_episodes=4).metrics[0]

@@ -1,11 +1,14 @@
 """TensorBoard, Weights & Biases and the Hub."""
 
 import json
+import shutil
+import sys
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import huggingface_hub
 import pytest
+import transformers
 import wandb
 from huggingface_hub.utils import filter_repo_objects
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -45,9 +48,29 @@ def test_both_trackers_hold_every_step_of_a_resumed_run(script, monkeypatch, tmp
     records = [record for path in out.folder.glob("wandb/offline*/*.wandb") for record in wandb_records(path)]
     assert len({record.run.run_id for record in records if record.HasField("run")}) == 1
     rows = [{i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in r.history.item} for r in records]
-    assert {row["_step"]: row["train/loss"] for row in rows if "train/loss" in row} == pytest.approx(losses)
+    assert {row["step"]: row["train/loss"] for row in rows if "train/loss" in row} == pytest.approx(losses)
     tables = [json.loads(path.read_text()) for path in out.folder.glob("wandb/offline*/files/media/table/*")]
     assert [list(out.samples[-1].values())[1:]] in [table["data"] for table in tables]
+
+
+def test_wandb_keeps_the_steps_that_a_resume_repeats(monkeypatch, tmp_path):
+    """This stand-in has the rule of W&B's server: a row whose own step count goes backwards is dropped."""
+    rows, axes, run = {}, {}, MagicMock()
+
+    def log(row, step=None, commit=True):
+        if step is None or step > max(rows, default=-1):
+            rows[max(rows, default=-1) + 1 if step is None else step] = row
+
+    run.__enter__.return_value, run.log = run, log
+    run.define_metric = lambda name, step_metric: axes.update({name: step_metric})
+    monkeypatch.setattr(wandb, "init", lambda **_: run)
+    flags = tiny.flags("sft", report_to=("wandb",), lr_scheduler_type="constant", resume=True)
+    checkpoint = tiny.run("sft", **flags, max_steps=1).folder / "checkpoint.safetensors"
+    shutil.copy(checkpoint, tmp_path)
+    for _ in range(2):
+        shutil.copy(tmp_path / checkpoint.name, checkpoint)
+        tiny.run("sft", **flags, max_steps=3)
+    assert len(rows) == 5 and [row[axes["*"]] for row in rows.values()] == [1, 2, 3, 2, 3]
 
 
 @pytest.fixture
@@ -65,12 +88,33 @@ def hub(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "create_repo", create_repo)
     monkeypatch.setattr(huggingface_hub, "upload_folder", upload_folder)
+    monkeypatch.setattr(huggingface_hub, "auth_check", lambda repo_id, write=False: None)
     return repositories
 
 
 def test_a_new_repository_is_private_and_named_after_the_output_folder(script, hub, tmp_path):
     tiny.run(script, push_to_hub=True, output_dir=str(tmp_path / "my-model"))
     assert {name: repository.private for name, repository in hub.items()} == {"my-model": True}
+
+
+def test_a_read_only_token_is_refused_before_training(hub, monkeypatch, seen):
+    def auth_check(repo_id, write=False):
+        if write:
+            raise OSError("403 Forbidden")
+
+    monkeypatch.setattr(huggingface_hub, "auth_check", auth_check)
+    with tiny.refused("--push_to_hub", 403):
+        tiny.run("sft", push_to_hub=True)
+    assert not seen.runs
+
+
+def test_every_named_chat_template_is_saved_and_uploaded(script, hub, tmp_path):
+    named = {"default": tiny.CHATML, "tool_use": "T" + tiny.CHATML, "rag": "R" + tiny.CHATML}
+    transformers.AutoTokenizer.from_pretrained(tiny.model(), chat_template=named).save_pretrained(tmp_path)
+    out = tiny.run(script, tokenizer_name=str(tmp_path), use_peft=True, push_to_hub=True, hub_model_id="me/tiny")
+    for folder in (out.folder, out.folder / "adapter"):
+        assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == named
+    assert {f"additional_chat_templates/{name}.jinja" for name in ("tool_use", "rag")} < hub["me/tiny"].files
 
 
 def test_sanity_check_is_short_and_goes_nowhere(script, hub):
@@ -85,7 +129,7 @@ def test_missing_credentials_and_extras_show_at_start_up(script, monkeypatch, se
     monkeypatch.setattr(wandb, "init", Mock(side_effect=wandb.errors.UsageError("no API key")))
     with tiny.refused("--report_to", "no API key"):
         tiny.run(script, report_to=("wandb",))
-    monkeypatch.setattr(tiny.SCRIPTS[script], "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "peft", None)
     with tiny.refused("peft"):
         tiny.run(script, use_peft=True)
     assert not seen.runs
@@ -97,6 +141,8 @@ def test_push_uploads_the_model_and_a_card_but_no_other_file_and_no_local_path(s
     out = tiny.run(script, **flags, push_to_hub=True, resume=True)
     expected = {"model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
     assert hub["me/tiny"].files - {"generation_config.json"} == expected | {"README.md", "metrics.jsonl"}
-    assert not any(str(out.folder.parents[1]).encode() in (out.folder / name).read_bytes() for name in hub["me/tiny"].files)
+    assert not any(
+        str(out.folder.parents[1]).encode() in (out.folder / name).read_bytes() for name in hub["me/tiny"].files
+    )
     card = huggingface_hub.ModelCard.load(out.folder / "README.md")
     assert card.data.library_name == "transformers" and f"{script}.py" in card.text and "learning_rate" in card.text
