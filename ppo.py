@@ -424,11 +424,13 @@ def main(args: Args) -> None:
         config = load_config(args.model_name_or_path, args)
         tokenizer = load_tokenizer(args.tokenizer_name or args.model_name_or_path, args)
         generation = generation_config(config, tokenizer, args)
+        choose_stop_ids(tokenizer, [], args)  # this and a wrong reward model show before the data is tokenised
+        judge = ModelScorer(args.reward_model_path, tokenizer, args) if args.reward_model_path else None
         encode = partial(encode_row, config, tokenizer, prompt_limit(config, tokenizer, args), args)
         data = on_main(lambda: load_data(find_prompts, encode, hold_out_rows, args))
         say(f"First prompt: {tokenizer.decode(data.train[0]['ids'])}⟦the response is trained⟧")
 
-        models = load_models(tokenizer, generation.eos_token_id, args)
+        models = load_models(tokenizer, judge, generation.eos_token_id, args)
         save = partial(save_lm, models.policy.lm, tokenizer, generation, args)
         steps = math.ceil(args.total_episodes / args.batch_size)
         run = Run(models.policy, data, steps, models.tokens_per_pass, save, args)
@@ -678,7 +680,7 @@ class FunctionScorer:
         self.is_unfinished = False
         return tensor(scores)
 
-    def call(self, episodes: list["Episode"], texts: list[dict]) -> list[float]:
+    def call(self, episodes: list["Episode"], texts: list[dict]) -> list:
         names = {name for episode in episodes for name in episode.columns}
         columns = {name: [episode.columns.get(name) for episode in episodes] for name in names}
         columns |= {"prompts": [text["prompt"] for text in texts], "responses": [text["response"] for text in texts]}
@@ -705,7 +707,7 @@ class Report:
         self.clock = time.perf_counter()
         self.seconds: dict = {}
         self.sums: dict = defaultdict(float)  # of the current update
-        self.updates: list[dict] = []
+        self.updates: list = []
 
     def end_phase(self, name: str) -> None:
         began, self.clock = self.clock, time.perf_counter()
@@ -773,10 +775,9 @@ class Models(NamedTuple):
     sampling_room: int  # bytes
 
 
-def load_models(tokenizer: Tokenizer, eos_ids: Ids, args: Args) -> Models:
+def load_models(tokenizer: Tokenizer, judge: Any, eos_ids: Ids, args: Args) -> Models:
     stop_ids = tensor(choose_stop_ids(tokenizer, eos_ids, args)).long()
     scorers: dict = {"reward_fn_score": FunctionScorer(args.reward_fn)} if args.reward_fn else {}
-    judge = ModelScorer(args.reward_model_path, tokenizer, args) if args.reward_model_path else None
     critic = load_critic(args.value_model_path, args) if args.value_model_path else None
     lm = placed(load_lm(args.model_name_or_path, args, **storage(args, frozen=args.use_peft)), args)
     if args.num_shared_layers:  # the embeddings (with a tied output head) and the first layers
@@ -1799,7 +1800,7 @@ def tokens_per_pass(args: Args, trained: list[Model], frozen: Any = ()) -> int:
     return min(max(512, fitting), 16384)
 
 
-def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple]:
+def micro_batches(sizes: dict, budget: int) -> list[tuple]:
     """This process's micro-batches of similar rows, each with a loss weight that undoes the mean over processes."""
     rows, parts = sorted(sizes, key=lambda row: -sizes[row]), []
     filler = (rows[-1:], 0)  # all processes must run equally many micro-batches, so one may have the weight 0
@@ -1880,7 +1881,7 @@ def save_checkpoint(run: "Run") -> None:
 def saved_state(args: Args) -> dict:
     """What the checkpoint holds beside its tensors. It has no `version` if the first release began the run."""
     if not (path := Path(args.output_dir, CHECKPOINT)).exists():
-        return {"step": 0, "version": "0.2", "elapsed": 0.0}
+        return {"step": 0, "version": "0.3", "elapsed": 0.0}
     with explained(f"cannot resume from {path}"), safetensors.safe_open(path, "pt") as file:
         require(file.metadata()["format_version"] == "1", f"{path} needs a later release of this script")
         return json.loads(file.metadata()["state"]) | {"step": int(file.metadata()["step"])}
@@ -1945,10 +1946,11 @@ class Run:
                 kept = [record for record in records if isinstance(record, dict) and record["step"] <= self.step]
                 (stage / name).write_text("".join(f"{json.dumps(record)}\n" for record in kept))
         if "tensorboard" in args.report_to:
-            from torch.utils.tensorboard import SummaryWriter
+            with explained("--report_to tensorboard needs the package"):
+                from torch.utils.tensorboard import SummaryWriter
 
-            writer = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
-            self.tensorboard = self.at_end.enter_context(writer)
+            self.tensorboard = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
+            self.at_end.push(self.tensorboard)
         if "wandb" in args.report_to:
             if not (run_id := self.folder / "wandb_run_id").exists():
                 run_id.write_text(uuid.uuid4().hex)
@@ -2124,7 +2126,7 @@ def read_config(args: Args) -> dict:
     return values
 
 
-def as_flags(values: dict) -> list[str]:
+def as_flags(values: dict) -> list:
     flags = []
     for name, value in values.items():
         if isinstance(value, bool):

@@ -138,13 +138,13 @@ SIDES = ("chosen", "rejected")
 
 def preference_loss(scores: Tensor, margins: Tensor, centring: float) -> Tensor:
     """Per pair, (B,): -log P(chosen wins by its margin) under the Bradley-Terry model, plus the centring term."""
-    chosen, rejected = scores[:, 0], scores[:, 1]
+    chosen, rejected = scores.T
     return -nn.functional.logsigmoid(chosen - rejected - margins) + centring * (chosen + rejected) ** 2
 
 
 def wins(scores: Tensor) -> Tensor:
     """1 where the chosen text scores higher, 0 where it scores lower, and a half for a tie."""
-    chosen, rejected = scores[:, 0], scores[:, 1]
+    chosen, rejected = scores.T
     return (chosen > rejected) + 0.5 * (chosen == rejected)
 
 
@@ -240,11 +240,11 @@ def main(args: Args) -> None:
 
         options = storage(args, frozen=args.use_peft, llm_int8_skip_modules=CLASSIFIER_HEADS)
         classifier = load_reward_model(tokenizer, args, announce=True, **options)
-        model = RewardModel(make_trainable(placed(classifier, args), args, **LORA_FOR_CLASSIFIERS))
+        model = RewardModel(make_trainable(placed(classifier, args), args, **lora_options(args)))
         budget = tokens_per_pass(args, trained=[classifier])
         distribute(model, [classifier], args)
 
-        def save(folder: Path) -> list[str]:
+        def save(folder: Path) -> list:
             return save_reward_model(classifier, tokenizer, run.state["normalisation"], args, folder)
 
         steps = math.ceil(args.num_train_epochs * math.ceil(len(data.train) / args.batch_size))
@@ -282,7 +282,12 @@ def evaluate(run: "Run", model: RewardModel, tokenizer: Tokenizer, data: "Data")
 # ---- The model ----
 
 CLASSIFIER_HEADS = ["score", "classifier", "pre_classifier", "pooler", "classification_head"]
-LORA_FOR_CLASSIFIERS = {"task_type": "SEQ_CLS", "modules_to_save": CLASSIFIER_HEADS}
+
+
+def lora_options(args: Args) -> dict:
+    """A run that an earlier release began continues with the weights it had, which leave out classification_head."""
+    heads = CLASSIFIER_HEADS if saved_state(args).get("version") == "0.3" else CLASSIFIER_HEADS[:-1]
+    return {"task_type": "SEQ_CLS", "modules_to_save": heads}
 
 
 def can_share_prompts(config: Config) -> bool:
@@ -301,7 +306,7 @@ def score_with_shared_prompts(classifier: Model, pairs: list[dict]) -> Tensor:
         owners.append([0] * common + [1] * len(chosen[common:]) + [2] * len(rejected[common:]))
         ends.append([len(chosen) - 1, len(ids[-1]) - 1])
     owner = pad(owners)  # (B, L)
-    visible = ((owner[:, None, :] == 0) | (owner[:, None, :] == owner[:, :, None])).tril()  # (B, query, key)
+    visible = ((owner[:, None] == 0) | (owner[:, None] == owner[:, :, None])).tril()  # (B, query, key)
     mask = (~visible)[:, None].to(classifier.dtype) * -1e30
     outputs = classifier.base_model(pad(ids), attention_mask=mask, position_ids=pad(positions), use_cache=False)
     last_tokens = outputs.last_hidden_state.take_along_dim(tensor(ends)[..., None], dim=1)  # (B, 2, D)
@@ -343,7 +348,7 @@ def load_reward_model(tokenizer: Tokenizer, args: Args, announce: bool = False, 
     return classifier
 
 
-def save_reward_model(classifier: Model, tokenizer: Tokenizer, shift: dict, args: Args, folder: Path) -> list[str]:
+def save_reward_model(classifier: Model, tokenizer: Tokenizer, shift: dict, args: Args, folder: Path) -> list:
     """Save a model that plain transformers loads, and return the names of its files."""
     weights = on_host(trainable(classifier)) if args.use_peft or args.fsdp else None
     if RANK > 0:
@@ -351,7 +356,7 @@ def save_reward_model(classifier: Model, tokenizer: Tokenizer, shift: dict, args
     with staged(folder, args) as stage:
         if weights:  # put them into a fresh copy, which is neither sharded nor quantised
             classifier = load_reward_model(tokenizer, args, dtype=trained_dtype(args))
-            adapted = add_lora(classifier, args, **LORA_FOR_CLASSIFIERS) if args.use_peft else None
+            adapted = add_lora(classifier, args, **lora_options(args)) if args.use_peft else None
             assert not classifier.load_state_dict(weights, strict=False).unexpected_keys
             if adapted:  # save the adapter on its own, and then merge it
                 adapted.save_pretrained(stage / "adapter", save_embedding_layers=False)
@@ -1226,7 +1231,7 @@ def tokens_per_pass(args: Args, trained: list[Model], frozen: Any = ()) -> int:
     return min(max(512, fitting), 16384)
 
 
-def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple]:
+def micro_batches(sizes: dict, budget: int) -> list[tuple]:
     """This process's micro-batches of similar rows, each with a loss weight that undoes the mean over processes."""
     rows, parts = sorted(sizes, key=lambda row: -sizes[row]), []
     filler = (rows[-1:], 0)  # all processes must run equally many micro-batches, so one may have the weight 0
@@ -1307,7 +1312,7 @@ def save_checkpoint(run: "Run") -> None:
 def saved_state(args: Args) -> dict:
     """What the checkpoint holds beside its tensors. It has no `version` if the first release began the run."""
     if not (path := Path(args.output_dir, CHECKPOINT)).exists():
-        return {"step": 0, "version": "0.2", "elapsed": 0.0}
+        return {"step": 0, "version": "0.3", "elapsed": 0.0}
     with explained(f"cannot resume from {path}"), safetensors.safe_open(path, "pt") as file:
         require(file.metadata()["format_version"] == "1", f"{path} needs a later release of this script")
         return json.loads(file.metadata()["state"]) | {"step": int(file.metadata()["step"])}
@@ -1372,10 +1377,11 @@ class Run:
                 kept = [record for record in records if isinstance(record, dict) and record["step"] <= self.step]
                 (stage / name).write_text("".join(f"{json.dumps(record)}\n" for record in kept))
         if "tensorboard" in args.report_to:
-            from torch.utils.tensorboard import SummaryWriter
+            with explained("--report_to tensorboard needs the package"):
+                from torch.utils.tensorboard import SummaryWriter
 
-            writer = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
-            self.tensorboard = self.at_end.enter_context(writer)
+            self.tensorboard = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
+            self.at_end.push(self.tensorboard)
         if "wandb" in args.report_to:
             if not (run_id := self.folder / "wandb_run_id").exists():
                 run_id.write_text(uuid.uuid4().hex)
@@ -1551,7 +1557,7 @@ def read_config(args: Args) -> dict:
     return values
 
 
-def as_flags(values: dict) -> list[str]:
+def as_flags(values: dict) -> list:
     flags = []
     for name, value in values.items():
         if isinstance(value, bool):

@@ -1097,7 +1097,7 @@ def tokens_per_pass(args: Args, trained: list[Model], frozen: Any = ()) -> int:
     return min(max(512, fitting), 16384)
 
 
-def micro_batches(sizes: dict[int, int], budget: int) -> list[tuple]:
+def micro_batches(sizes: dict, budget: int) -> list[tuple]:
     """This process's micro-batches of similar rows, each with a loss weight that undoes the mean over processes."""
     rows, parts = sorted(sizes, key=lambda row: -sizes[row]), []
     filler = (rows[-1:], 0)  # all processes must run equally many micro-batches, so one may have the weight 0
@@ -1162,7 +1162,7 @@ def save_checkpoint(run: "Run") -> None:
 def saved_state(args: Args) -> dict:
     """What the checkpoint holds beside its tensors. It has no `version` if the first release began the run."""
     if not (path := Path(args.output_dir, CHECKPOINT)).exists():
-        return {"step": 0, "version": "0.2", "elapsed": 0.0}
+        return {"step": 0, "version": "0.3", "elapsed": 0.0}
     with explained(f"cannot resume from {path}"), safetensors.safe_open(path, "pt") as file:
         require(file.metadata()["format_version"] == "1", f"{path} needs a later release of this script")
         return json.loads(file.metadata()["state"]) | {"step": int(file.metadata()["step"])}
@@ -1227,10 +1227,11 @@ class Run:
                 kept = [record for record in records if isinstance(record, dict) and record["step"] <= self.step]
                 (stage / name).write_text("".join(f"{json.dumps(record)}\n" for record in kept))
         if "tensorboard" in args.report_to:
-            from torch.utils.tensorboard import SummaryWriter
+            with explained("--report_to tensorboard needs the package"):
+                from torch.utils.tensorboard import SummaryWriter
 
-            writer = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
-            self.tensorboard = self.at_end.enter_context(writer)
+            self.tensorboard = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
+            self.at_end.push(self.tensorboard)
         if "wandb" in args.report_to:
             if not (run_id := self.folder / "wandb_run_id").exists():
                 run_id.write_text(uuid.uuid4().hex)
@@ -1406,7 +1407,7 @@ def read_config(args: Args) -> dict:
     return values
 
 
-def as_flags(values: dict) -> list[str]:
+def as_flags(values: dict) -> list:
     flags = []
     for name, value in values.items():
         if isinstance(value, bool):

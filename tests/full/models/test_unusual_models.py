@@ -125,6 +125,23 @@ def test_lora_trains_the_whole_head_and_saves_the_scores_that_it_logged(family):
     assert [sample["chosen_score"] for sample in alone.samples] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_lora_run_that_began_without_the_whole_head_resumes(monkeypatch):
+    flags = {"model_name_or_path": encoder_decoder("bart"), "use_peft": True, "lr_scheduler_type": "constant"}
+    flags, script = tiny.flags("reward_model", **flags), tiny.SCRIPTS["reward_model"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(script, "saved_state", lambda _: {"step": 0, "version": "0.2", "elapsed": 0.0})
+        whole = tiny.run("reward_model", **flags | {"output_dir": str(tiny.new_folder())}, max_steps=2)
+        tiny.run("reward_model", **flags, max_steps=1)
+    resumed = tiny.run("reward_model", **flags, max_steps=2, resume=True)
+    assert all(resumed.weights[name].equal(weight) for name, weight in whole.weights.items())
+
+
+@pytest.mark.parametrize("flag", ["reward_model_path", "stop_token"])
+def test_a_wrong_reward_model_or_stop_token_is_refused_before_the_data_is_read(flag):
+    with tiny.refused(f"--{flag}"):
+        tiny.run("ppo", dataset_name="nowhere.jsonl", **{flag: tiny.model()})
+
+
 @pytest.mark.parametrize("family", ["bart", "t5"])
 def test_conversations_of_unequal_length_train_an_encoder_decoder(family):
     rows = [{"chosen": turns("A?", "a", "B?", "b"), "rejected": turns("A?", "c")}]
