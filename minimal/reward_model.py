@@ -134,7 +134,8 @@ def load_classifier(tokenizer: Any, args: Args) -> PreTrainedModel:
     )
     is_plain = hasattr(model, "score") and not hasattr(model, "peft_config")
     assert is_plain, "an encoder or a LoRA adapter needs the full script"
-    if tokenizer.pad_token in (None, tokenizer.eos_token):  # transformers would skip a final EOS
+    # transformers scores the last token that is not padding, so padding must not also end a text.
+    if (tokenizer.pad_token or "") in f"{tokenizer.eos_token} {tokenizer.chat_template}":
         tokenizer.add_special_tokens({"pad_token": "<|score_pad|>"})
     model.resize_token_embeddings(max(len(tokenizer), model.config.vocab_size), mean_resizing=False)
     model.config.pad_token_id = model.get_input_embeddings().padding_idx = tokenizer.pad_token_id

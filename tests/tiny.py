@@ -84,6 +84,7 @@ def tokenizer(kind="bytes"):
         "bytes": {},
         "pad_is_eos": {"pad_token": "<eos>", "padding_side": "right"},
         "chat": {"pad_token": "<eos>", "chat_template": CHATML},
+        "pad_ends_turns": {"pad_token": "<end>", "chat_template": CHATML},
         "bos": {"bos_token": "<s>", "chat_template": CHATML},
         "encoder": {"bos_token": "<s>", "pad_token": words[1]},
     }[kind]

@@ -48,6 +48,7 @@ class Workload:
 SCORING = partial(Workload, "reward_model", "1.20.0", PYTHIA, batch_size=8, steps=2)
 WITH_HEAD = partial(Workload, "ppo", "0.11.4", steps=1)
 WITH_CRITIC = partial(Workload, "ppo", "1.12.0", steps=1)
+GROUPS = partial(Workload, "grpo", "1.20.0", GPT2, steps=1)
 WORKLOADS = {
     "A": WITH_HEAD(GPT2, batch_size=32, lengths=Span(2, 10), response_length=16, micro_batch=32, candidates=(16, 32)),
     "B": WITH_CRITIC(GPT2, batch_size=16, lengths=Span(8, 64), response_length=32, micro_batch=4, candidates=(4, 16)),
@@ -57,10 +58,8 @@ WORKLOADS = {
     "D": Workload("sft", "1.20.0", PYTHIA, batch_size=8, steps=2, lengths=Span(30, 400)),
     "E": SCORING(lengths=Span(30, 400)),
     "F": SCORING(lengths=None, candidates=(1, 2)),
-    "G": Workload("dpo", "1.20.0", PYTHIA, batch_size=8, steps=2, lengths=Span(20, 120)),
-    "H": Workload(
-        "grpo", "1.20.0", GPT2, 32, 1, Span(8, 32), response_length=24, micro_batch=8, candidates=(8, 16, 32)
-    ),
+    "G": Workload("dpo", "1.20.0", PYTHIA, batch_size=8, steps=1, lengths=Span(16, 64), micro_batch=2, candidates=(2, 4, 8)),
+    "H": GROUPS(batch_size=16, lengths=Span(8, 32), response_length=16, micro_batch=8, candidates=(8, 16)),
 }
 
 

@@ -47,6 +47,19 @@ def test_one_score_alone_in_a_padded_batch_and_inside_ppo_with_mean_0_on_chosen_
         assert [x["score"] for x in samples] == pytest.approx(expected, abs=1e-4)
 
 
+def test_the_mean_score_is_of_the_chosen_texts_that_were_trained_on():
+    rows = tiny.ROWS["reward_model"][:2]
+    folder = short.run("reward_model", rows, batch_size=1, num_train_epochs=0.5).folder
+    model = tiny.load(folder, classifier=True)
+    assert (plain_scores(model, folder, rows)[:, 0] - model.config.score_mean).abs().min() < 1e-5
+
+
+def test_a_pad_token_that_also_ends_a_turn_is_replaced():
+    rows = [*map(short.as_chat, tiny.ROWS["reward_model"])]
+    out = short.run("reward_model", rows, model_name_or_path=tiny.model(kind="pad_ends_turns"))
+    assert tiny.load(out.folder, classifier=True).config.pad_token_id == len(tiny.tokenizer())
+
+
 def test_a_new_head_has_the_papers_spread_and_follows_the_seed():
     base = tiny.model(hidden_size=256, num_hidden_layers=1)
     a, b, c = (short.run("reward_model", model_name_or_path=base, learning_rate=0, seed=x) for x in (0, 0, 1))
@@ -70,6 +83,12 @@ def test_a_prompt_beside_the_replies_inside_them_or_both_is_used_once(script):
         assert short.gap(beside, run(inside | {"prompt": prompt})) == 0
         assert run(inside).metrics[0]["train/loss"] == pytest.approx(beside.metrics[0]["train/loss"])
     assert short.gap(beside, run(inside)) == 0
+
+
+@short.each(*short.PAIRS)
+def test_a_prompt_that_only_one_reply_repeats_stays_in_that_reply(script):
+    printed = short.run(script, [{"prompt": "Hi", "chosen": "Hi there", "rejected": "Go away"}]).printed
+    assert "'HiHi there<eos>'" in printed and "'HiGo away<eos>'" in printed
 
 
 @short.each(*short.PAIRS)

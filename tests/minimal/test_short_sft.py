@@ -57,6 +57,7 @@ def test_an_overfitted_model_stops_in_plain_transformers(is_chat):
     words = transformers.AutoTokenizer.from_pretrained(folder)
     ids = words("<s>user\na<end>\n<s>assistant\n" if is_chat else "a", return_tensors="pt").input_ids
     reply = tiny.load(folder).generate(ids, max_new_tokens=9)[0, ids.shape[1] :]
+    assert words.eos_token_id in tiny.load(folder).generation_config.eos_token_id
     assert words.decode(reply) == ("ok<end>" if is_chat else " ok<eos>")
 
 

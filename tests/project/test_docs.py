@@ -6,11 +6,14 @@ import shlex
 from dataclasses import fields
 
 import pytest
+import tyro
 
 import tiny
+from minimal import dpo, grpo, ppo, reward_model, sft
 
+SHORT = {"sft": sft, "reward_model": reward_model, "ppo": ppo, "dpo": dpo, "grpo": grpo}
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
-FOLDERS = ["", "kernels/rlhf_kernels/**", "tests/**", "benchmarks", "benchmarks/[a-z]*", "recipes/*"]
+FOLDERS = ["", "minimal", "kernels/rlhf_kernels/**", "tests/**", "benchmarks", "benchmarks/[a-z]*", "recipes/*"]
 FILES = [path for folder in FOLDERS for kind in ("py", "diff") for path in tiny.ROOT.glob(f"./{folder}/*.{kind}")]
 CODE = "\n".join(path.read_text(encoding="utf-8") for path in FILES if path.name != "test_docs.py")
 TORCHRUN = {"nproc-per-node", "shutdown-timeout"}
@@ -34,7 +37,8 @@ def invented_flags(text):
     """In a benchmark's command, only its own flags count. Beside it, they count only if the text names it."""
     commands = re.findall(r"^python (benchmarks/[\w/]+\.py)(.*)", text.replace("\\\n", " "), re.MULTILINE)
     invented = {flag for name, flags in commands for flag in flags_in(flags) - benchmark_flags(name)}
-    known = {field.name for module in tiny.SCRIPTS.values() for field in fields(module.Args)} | TORCHRUN | {"help"}
+    known = {field.name for module in [*tiny.SCRIPTS.values(), dpo, grpo] for field in fields(module.Args)}
+    known |= TORCHRUN | {"help"}
     known |= {flag for name in re.findall(r"benchmarks/[\w/]+\.py", text) for flag in benchmark_flags(name)}
     for name in re.findall(r"recipes/variants/\w+\.diff", text):
         known |= set(re.findall(r"^\+    (\w+): .* = ", (tiny.ROOT / name).read_text(encoding="utf-8"), re.MULTILINE))
@@ -48,8 +52,8 @@ def ours(page):
 
 
 def test_an_invented_flag_is_noticed():
-    text = "--seed, --tokenizer, --rounds and --group_size\npython benchmarks/plot.py --smooth 2 --batch_size 1"
-    assert invented_flags(text) == {"tokenizer", "rounds", "group_size", "batch_size"}
+    text = "--seed, --tokenizer, --rounds and --groups\npython benchmarks/plot.py --smooth 2 --batch_size 1"
+    assert invented_flags(text) == {"tokenizer", "rounds", "groups", "batch_size"}
 
 
 @each_page
@@ -62,7 +66,7 @@ def test_flags_and_names_exist(page):
 
 @each_page
 def test_files_and_links_exist(page):
-    files = re.findall(r"\b(?:recipes|benchmarks|tests|kernels)/[\w/]+(?:\.\w+)?", ours(page))
+    files = re.findall(r"\b(?:recipes|benchmarks|tests|kernels|minimal)/[\w/]+(?:\.\w+)?", ours(page))
     assert [name for name in files if not (tiny.ROOT / name).exists()] == []
     for target, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", ours(page)):
         path = page.parent / target if target else page
@@ -81,6 +85,13 @@ def test_commands_parse(page):
         words = [str(tiny.ROOT / x) if x.startswith("recipes/") else x for x in shlex.split(flags, comments=True)]
         words = [f"{tiny.ROOT}/tests/released/{script}/args.yaml" if x.endswith("args.yaml") else x for x in words]
         assert tiny.SCRIPTS[script].parse(words).model_name_or_path
+    for script, flags in re.findall(r"^python minimal/(\w+)\.py ([^&\n]*)", text, re.MULTILINE):
+        assert tyro.cli(SHORT[script].Args, args=shlex.split(flags), use_underscores=True).model_name_or_path
+
+
+def test_the_readme_quotes_real_code():
+    (excerpt,) = re.findall(r"```python\n(.*?)```", ours(tiny.ROOT / "README.md"), re.DOTALL)
+    assert excerpt in (tiny.ROOT / "minimal/dpo.py").read_text()
 
 
 def test_the_example_that_scores_texts_gives_the_runs_own_scores():

@@ -132,6 +132,13 @@ def test_prompts_that_are_too_long_are_dropped_at_start_up(given, limit):
     assert "--max_prompt_length" in start.text and start.numbers >= {13, limit}
 
 
+@pytest.mark.parametrize("flag", ["ref_model_path", "value_model_path"])
+def test_a_prompt_must_fit_the_shortest_context_of_all_models(flag):
+    rows = [{"prompt": "x" * 11}, {"prompt": "y" * 10}]
+    kept = tiny.start_up("ppo", rows, **{flag: tiny.model(max_position_embeddings=16)}).rows
+    assert [len(ids) for ids in kept["ids"]] == [10]
+
+
 def test_training_draws_afresh_at_each_step_and_evaluation_draws_the_same(seen):
     flags = {"learning_rate": 0, "dataset_eval_split": "train", "eval_samples": 1}
     tiny.run("ppo", [{"prompt": "a"}], **flags)

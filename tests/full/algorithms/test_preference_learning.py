@@ -174,3 +174,25 @@ def test_no_held_out_prompt_is_trained_on(embedded, seen):
 def test_evaluation_pairs_whose_prompt_is_trained_on_are_counted():
     rows = [{"prompt": prompt, "chosen": " x", "rejected": " y"} for prompt in ["why?"] * 13 + ["new"] * 2]
     assert 13 in tiny.start_up("reward_model", eval_dataset_name=tiny.write_rows(rows), eval_samples=99).numbers
+
+
+def test_a_small_spread_is_scaled_up_to_1():
+    rows = [{"prompt": "a", "chosen": "x" * 30 + letter + "y" * 30, "rejected": "z"} for letter in "bcde"]
+    folder = tiny.run("reward_model", rows, normalize_std=True).folder
+    assert transformers.AutoConfig.from_pretrained(folder).score_std < 0.5
+    assert plain_scores(folder, rows)[:, 0].std(correction=0) == pytest.approx(1, abs=1e-2)
+
+
+def test_a_pad_token_that_also_ends_a_turn_is_replaced_by_a_new_one():
+    folder = tiny.run("reward_model", model_name_or_path=tiny.model(kind="pad_ends_turns")).folder
+    assert transformers.AutoConfig.from_pretrained(folder).pad_token_id == len(tiny.tokenizer())
+
+
+def test_conversations_under_one_system_turn_are_held_out_by_their_questions(seen):
+    def conversation(i, reply):
+        return [{"role": role, "content": x} for role, x in [("system", "s"), ("user", f"{i}?"), ("assistant", reply)]]
+
+    rows = [{"chosen": conversation(i % 5, "a"), "rejected": conversation(i % 5, "b")} for i in range(20)]
+    tiny.run("reward_model", rows, eval_samples=9, max_steps=1)
+    trained, held_out = ({str(ids) for ids in part["ids"]} for part in seen.data[0][:2])
+    assert (len(trained), len(held_out)) == (4, 1)

@@ -71,6 +71,12 @@ def test_replies_and_their_terminators_are_trained_and_nothing_else(kind, row, e
     assert marked(row, kind) == expected
 
 
+def test_a_reply_inside_the_prompt_is_not_trained():
+    turns = [{"role": role, "content": x} for role, x in zip(["user", "assistant"] * 2, "abcd")]
+    shown = tiny.first_row("sft", [{"prompt": turns[:3], "completion": turns[3:]}])
+    assert shown.count("⟦") == 1 and shown.endswith("⟦d<eos>⟧")
+
+
 def test_train_on_prompt_trains_everything():
     assert marked({"prompt": "2+2=", "completion": "4"}, train_on_prompt=True) == "2[+2=4<eos>]"
 
