@@ -58,7 +58,9 @@ WORKLOADS = {
     "D": Workload("sft", "1.20.0", PYTHIA, batch_size=8, steps=2, lengths=Span(30, 400)),
     "E": SCORING(lengths=Span(30, 400)),
     "F": SCORING(lengths=None, candidates=(1, 2)),
-    "G": Workload("dpo", "1.20.0", PYTHIA, batch_size=8, steps=1, lengths=Span(16, 64), micro_batch=2, candidates=(2, 4, 8)),
+    "G": Workload(
+        "dpo", "1.20.0", PYTHIA, batch_size=8, steps=1, lengths=Span(16, 64), micro_batch=2, candidates=(2, 4, 8)
+    ),
     "H": GROUPS(batch_size=16, lengths=Span(8, 32), response_length=16, micro_batch=8, candidates=(8, 16)),
 }
 

@@ -99,13 +99,18 @@ def test_a_head_wider_than_the_tokenizer_is_no_trouble(script):
 def test_prompts_that_leave_no_room_for_the_response_are_dropped(script):
     rows = [{"prompt": "x" * 123}, {"prompt": "y" * 122}]
     for limit in (None, 999):
-        assert set(short.run_recorded(script, ZEROS, rows, max_prompt_length=limit).batches[0]["prompts"]) == {"y" * 122}
+        assert set(short.run_recorded(script, ZEROS, rows, max_prompt_length=limit).batches[0]["prompts"]) == {
+            "y" * 122
+        }
     short.assert_refused(script, ["--response_length"], rows, response_length=7)
     short.assert_refused(script, ["--max_prompt_length"], rows, max_prompt_length=121)
 
 
 def test_a_reward_function_gets_text_and_the_rows_other_columns_unchanged(script):
-    rows = [{"prompt": [short.turn("user", "a?")], "answer": "007", "day": "2024-01-01", "n": 7}, {"prompt": "b", "x": 1}]
+    rows = [
+        {"prompt": [short.turn("user", "a?")], "answer": "007", "day": "2024-01-01", "n": 7},
+        {"prompt": "b", "x": 1},
+    ]
     (batch,) = short.run_recorded(script, ZEROS, rows, model_name_or_path=tiny.model(kind="chat"), batch_size=8).batches
     cells = set(zip(*(batch[key] for key in ("prompts", "answer", "day", "n", "x"))))
     assert cells == {("user\na?\nassistant\n", "007", "2024-01-01", 7, None), ("b", None, None, None, 1)}

@@ -48,7 +48,9 @@ def test_adaptive_beta_follows_the_logged_kl():
     beta = 0.3
     for row in metrics:
         assert row["objective/kl_coef"] == pytest.approx(beta)
-        assert row["objective/rlhf_reward"] == pytest.approx(row["objective/scores"] - beta * row["objective/kl"], abs=1e-5)
+        assert row["objective/rlhf_reward"] == pytest.approx(
+            row["objective/scores"] - beta * row["objective/kl"], abs=1e-5
+        )
         beta *= 1 + max(-0.2, min(0.2, row["objective/kl"] / 0.02 - 1)) * 4 / 8
 
 
