@@ -1380,8 +1380,8 @@ class Run:
             with explained("--report_to tensorboard needs the package"):
                 from torch.utils.tensorboard import SummaryWriter
 
-            self.tensorboard = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
-            self.at_end.push(self.tensorboard)
+            writer = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
+            self.tensorboard = self.at_end.enter_context(writer)
         if "wandb" in args.report_to:
             if not (run_id := self.folder / "wandb_run_id").exists():
                 run_id.write_text(uuid.uuid4().hex)

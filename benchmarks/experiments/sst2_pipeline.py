@@ -12,6 +12,7 @@ import tyro
 import judge
 import sst2
 from minimal import ppo, reward_model, sft
+from sst2 import JUDGE
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Args:
     sst2: Path  # A folder with SST-2's train.csv and validation.csv.
     output_dir: Path  # A stage that has finished there is not run again.
     base: str = "distilbert/distilgpt2"
-    judge: str = sst2.JUDGE
+    judge: str = JUDGE
     pairs: int = 1600
     episodes: int = 640
 

@@ -25,6 +25,7 @@ from frontier import trade_off
 from judge import classify, continuations, load
 from minimal import dpo, grpo, ppo, sft
 from rlhf_kernels import speed_up_linear_layers
+from sst2 import JUDGE
 
 METHODS = ("PPO", "DPO", "GRPO")
 TUNING_SEED = 9
@@ -35,7 +36,7 @@ class Args:
     sst2: Path  # A folder with SST-2's train.csv and validation.csv.
     output_dir: Path
     base: str = "distilbert/distilgpt2"
-    reward_model: str = sst2.JUDGE  # The logit of its class 1 is the score.
+    reward_model: str = JUDGE  # The logit of its class 1 is the score.
     samples: int = 512  # Scored samples for each run.
     response_length: int = 14
     betas: tuple[float, ...] = (0.1, 0.4, 1.6)  # The learning rate is tuned at the middle one.

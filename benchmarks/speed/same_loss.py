@@ -44,11 +44,12 @@ def agrees(work: workloads.Workload, folder: Path) -> bool:
     (rows := folder / "rows.jsonl").write_text("".join(json.dumps(x) + "\n" for x in workloads.make_rows(work, None)))
     flags = workloads.our_flags(work, "", "short") | {"dataset_name": str(rows), "output_dir": str(folder / "ours")}
     rate = LEARNING_RATE * (10 if work.script == "grpo" else 1)
-    config = {"learning_rate": rate, "adam_epsilon": 1e-5, "logging_steps": 1}
+    config: dict[str, Any] = {"learning_rate": rate, "adam_epsilon": 1e-5, "logging_steps": 1}
     job = asdict(work) | {"rows": str(rows), "output_dir": str(folder), "steps": STEPS, "config": config}
     if work.script == "dpo":
         config["lr_scheduler_type"] = "cosine"
-        dpo.main(dpo.Args(**flags | {"learning_rate": rate, "num_train_epochs": STEPS}))
+        flags |= {"learning_rate": rate, "num_train_epochs": STEPS}
+        dpo.main(dpo.Args(**flags))
     else:
         flags["stop_token"] = "eos"
         job["responses"] = run_grpo(flags | {"learning_rate": rate, "total_episodes": STEPS * work.batch_size})

@@ -1,7 +1,6 @@
 """Each script stands alone, and what the scripts of one set have in common is the same code."""
 
 import ast
-import difflib
 import itertools
 import os
 import shutil
@@ -51,8 +50,8 @@ def test_same_named_helpers_of_the_short_scripts_are_identical(pair):
 
 @pytest.mark.parametrize("pair", [("reward_model", "dpo"), ("ppo", "grpo")], ids="-".join)
 def test_a_diff_between_two_algorithms_adds_at_most_60_lines(pair):
-    a, b = ((tiny.ROOT / f"minimal/{name}.py").read_text().splitlines() for name in pair)
-    assert sum(line.startswith("+") for line in difflib.unified_diff(a, b)) - 1 <= 60
+    diff = subprocess.run(["diff", *(tiny.ROOT / f"minimal/{name}.py" for name in pair)], capture_output=True).stdout
+    assert 0 < diff.count(b"\n>") <= 60
 
 
 @pytest.mark.parametrize("script", LIMITS)

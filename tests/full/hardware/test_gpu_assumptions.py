@@ -42,7 +42,7 @@ def test_ddp_keeps_one_copy_of_the_gradients(monkeypatch):
 def test_sampling_leaves_room_for_the_policy_that_fsdp_gathers(dtype, size, pretend_cuda, monkeypatch):
     monkeypatch.setattr(ppo, "distribute", lambda *_: None)
     flags = tiny.flags("ppo", dtype=dtype)
-    whole, sharded = (ppo.load_models(tiny.tokenizer(), [0], ppo.Args(**flags, fsdp=on)) for on in (False, True))
+    whole, sharded = (ppo.load_models(tiny.tokenizer(), None, [0], ppo.Args(**flags, fsdp=on)) for on in (False, True))
     assert whole.sampling_room - sharded.sampling_room == size * tiny.load(tiny.model()).num_parameters()
 
 
