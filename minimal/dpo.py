@@ -127,7 +127,7 @@ def main(args: Args) -> None:
             metrics |= {"train/grad_norm": norm.item(), "learning_rate": rate}
             if held_out and step == steps:
                 metrics |= measure(run_batch(model, ref, held_out, args, backward=False), "eval")
-                print(f"Held-out accuracy: {metrics['eval/accuracy']:.1%}, where chance gives 50%.")
+                print(f"Right on {metrics['eval/accuracy']:.1%} of {len(held_out)} held-out pairs.")
             with open(folder / "metrics.jsonl", "a") as file:
                 print(json.dumps({"step": step} | metrics), file=file)
     finally:  # also after Ctrl-C

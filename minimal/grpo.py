@@ -221,7 +221,7 @@ def main(args: Args) -> None:
             means["equal_groups"] = (low == high).float().mean().item()  # they teach it nothing
             metrics |= {f"objective/{name}": x for name, x in means.items()}
             bar = tqdm.format_meter(step, steps, time.time() - began, bar_format=BAR, **means)
-            print(bar, end="  \r" if os.isatty(1) else "\n", flush=True)
+            print(bar, end="  \r" if os.isatty(1) and step < steps else "\n", flush=True)
             if held_out and step == steps:
                 after = evaluate(models, held_out, step, folder, args)
                 metrics |= {f"eval/{name}": x for name, x in after.items()}
@@ -241,7 +241,7 @@ def evaluate(models: tuple, prompts: list[Prompt], step: int, folder: Path, args
         for cells in zip(*samples.values()):
             print(json.dumps(dict(zip(samples, cells), step=step)), file=file)
     for prompt, response in zip(samples["prompt"], samples["response"][:4]):
-        print(f"  {prompt!r} -> {response!r}")
+        print(f"Held out, step {step}: {prompt!r} -> {response!r}")
     return average(samples)
 
 
@@ -291,7 +291,7 @@ def load_reward_fn(spec: str) -> Any:
     path, _, name = spec.rpartition(":")
     function = runpy.run_path(path)[name]
 
-    def score(prompts: list[Prompt], responses: list[str]) -> Tensor:
+    def score(prompts: list[Prompt], responses: list) -> Tensor:
         keys = {key for x in prompts for key in x.row} - {"prompt"}
         columns = {key: [x.row.get(key) for x in prompts] for key in keys}
         result = function(prompts=[x.text for x in prompts], responses=responses, **columns)

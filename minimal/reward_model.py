@@ -117,7 +117,7 @@ def main(args: Args) -> None:
             metrics |= {"train/grad_norm": norm.item(), "learning_rate": rate}
             if held_out and step == steps:
                 metrics |= measure(run_batch(model, held_out, args, backward=False), "eval")
-                print(f"Held-out accuracy: {metrics['eval/accuracy']:.1%}, where chance gives 50%.")
+                print(f"Right on {metrics['eval/accuracy']:.1%} of {len(held_out)} held-out pairs.")
             with open(folder / "metrics.jsonl", "a") as file:
                 print(json.dumps({"step": step} | metrics), file=file)
     finally:  # also after Ctrl-C. The loss leaves the zero of r open, so save a mean to subtract
@@ -160,7 +160,7 @@ def load_pairs(tokenizer: Any, model: Any, args: Args) -> tuple[list, list]:  # 
         pair = [whole_text(tokenizer, prompt, reply) for reply in replies]
         if max(map(len, pair)) <= limit and pair[0] != pair[1]:
             kept.append((hash(str(prompt)) if prompts_differ else len(kept), pair))  # (group, pair)
-    print(f"Kept {len(kept)} of {len(rows)} rows: two different texts of at most {limit} tokens.")
+    print(f"Kept {len(kept)} of {len(rows)} rows. A pair must differ, and fit {limit} tokens.")
     print("Columns that only the full script can use:", set().union(*rows) - columns or "none")
     assert kept, "no row has a `chosen` and a different `rejected`, within --max_length"
     print("First pair, chosen then rejected:", tokenizer.batch_decode(kept[0][1]))
