@@ -36,7 +36,7 @@ def main(args: Args) -> None:
     out.mkdir(parents=True, exist_ok=True)
     start = stage(sft, args.base, sst2.demonstrations(train), out / "sft", batch_size=32, learning_rate=1e-4)
     flags: dict[str, Any] = {"batch_size": 16, "learning_rate": 1e-4, "warmup_steps": 5, "eval_samples": 0}
-    reward = stage(reward_model, start, sst2.pairs(train)[: args.pairs], out / "reward", **flags, dtype="bfloat16")
+    reward = stage(reward_model, start, sst2.pairs(train)[: args.pairs], out / "reward", **flags)
     flags |= {"batch_size": 32, "warmup_steps": 2, "total_episodes": args.episodes, "reward_model_path": reward}
     flags |= {"num_ppo_epochs": 1, "num_mini_batches": 2, "response_length": 16, "temperature": 1.0, "kl_coef": 0.1}
     tuned = stage(ppo, start, [{"prompt": sst2.opening(row)} for row in train], out / "ppo", **flags)
