@@ -42,7 +42,8 @@ def run_grpo(flags: dict) -> list[dict]:
 
 def agrees(work: workloads.Workload, folder: Path) -> bool:
     (rows := folder / "rows.jsonl").write_text("".join(json.dumps(x) + "\n" for x in workloads.make_rows(work, None)))
-    flags = workloads.our_flags(work, "", "short") | {"dataset_name": str(rows), "output_dir": str(folder / "ours")}
+    flags = workloads.our_flags(work, "", "short")
+    flags |= {"dataset_name": str(rows), "output_dir": str(folder / "ours")}
     rate = LEARNING_RATE * (10 if work.script == "grpo" else 1)
     config: dict[str, Any] = {"learning_rate": rate, "adam_epsilon": 1e-5, "logging_steps": 1}
     job = asdict(work) | {"rows": str(rows), "output_dir": str(folder), "steps": STEPS, "config": config}
