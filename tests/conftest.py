@@ -11,7 +11,7 @@ import torch
 SCRATCH = tempfile.TemporaryDirectory(prefix="plain-rlhf-tests-")
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": SCRATCH.name, "WANDB_MODE": "offline", "COLUMNS": "120"}
 ROOT = Path(__file__).parents[1]
-os.environ["PYTHONPATH"] = os.pathsep.join(str(ROOT / folder) for folder in ("", "kernels", "tests"))
+os.environ["PYTHONPATH"] = os.pathsep.join(str(ROOT / folder) for folder in ("", "kernels", "tools", "tests"))
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models are quicker so, and subprocesses round as this process does
 torch.set_num_threads(1)
 
@@ -70,5 +70,5 @@ def seen(monkeypatch):
     """What the scripts did: their data and runs, PPO's rollouts, and weights and gradients at each optimiser step."""
     import tiny
 
-    with tiny.watching(tiny.SCRIPTS.values(), monkeypatch) as seen:
+    with tiny.watching([*tiny.SCRIPTS.values(), *tiny.PLAIN.values()], monkeypatch) as seen:
         yield seen

@@ -28,11 +28,14 @@ import dpo
 import grpo
 import ppo
 import reward_model
+import rlhf_run
 import sft
+from rlhf_run.run.steps import Run
 
 ROOT = Path(__file__).parents[1]
 HOOKS = Path(__file__).with_name("hooks.py")
-SCRIPTS = {"sft": sft, "reward_model": reward_model, "ppo": ppo, "dpo": dpo, "grpo": grpo}
+PLAIN = {"sft": sft, "reward_model": reward_model, "ppo": ppo, "dpo": dpo, "grpo": grpo}  # as `python` runs them
+SCRIPTS = {name: rlhf_run.load(name) for name in PLAIN}  # as `rlhf-run` does
 RL, PAIRS = ("ppo", "grpo"), ("reward_model", "dpo")
 CHATML = (  # no generation markers, and a newline after each terminator, as in SmolLM2
     "{% for m in messages %}<s>{{ m.role }}{{ ' ' + m.name if 'name' in m else '' }}\n{{ m.content }}<end>\n"
@@ -162,8 +165,13 @@ def run(script, rows=None, module=None, **changes):
     return result(values["output_dir"])
 
 
+def as_scripts(is_plain=True):
+    """A context in which `run` takes the scripts themselves, and not the runner."""
+    return mock.patch.dict(SCRIPTS, PLAIN if is_plain else {})
+
+
 def imported(path):
-    """An edited copy of a script, as a module."""
+    """An edited copy of a script, as `python` runs it."""
     spec = importlib.util.spec_from_file_location(f"copy_{len(sys.modules)}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -181,11 +189,11 @@ def start_up(script, rows=None, **changes):
     """Stops before training. Gives the `rows` and `held_out` rows, and the `text` and `numbers` printed until then."""
     module, found, values = SCRIPTS[script], SimpleNamespace(), flags(script, rows, **changes)
 
-    def instead_of_steps(run):
+    def instead_of_steps(run, *_):
         found.rows, found.held_out = run.data.rows, run.data.held_out
         return []
 
-    with mock.patch.object(module.Run, "steps", instead_of_steps), contextlib.redirect_stdout(io.StringIO()) as out:
+    with mock.patch.object(Run, "steps", instead_of_steps), contextlib.redirect_stdout(io.StringIO()) as out:
         module.main(module.Args(**values))
     found.text, found.numbers = out.getvalue(), numbers(out.getvalue())
     return found
@@ -222,7 +230,7 @@ def refused(*names):
     """The run ends with one line that has each of these flags, files, columns and numbers, in any words."""
     with pytest.raises((Exception, SystemExit)) as refusal:
         yield refusal
-    if refusal.typename not in ("InputError", "Stopped"):  # each copy of a script has classes of its own
+    if refusal.typename not in ("InputError", "NeedsRunner", "Stopped"):  # each copy of a script has classes of its own
         raise refusal.value
     message = str(refusal.value)
     assert message and "\n" not in message, message
@@ -245,29 +253,33 @@ def watching(modules, monkeypatch):
     """Looks inside a script: at its `Run` and the result of `roll_out`."""
     seen = SimpleNamespace(data=[], runs=[], rollouts=[], weights=[], grads=[])
 
-    def watch(module):
-        steps, roll_out = module.Run.steps, getattr(module, "roll_out", None)
-
-        def watched_steps(run):
+    def watch_steps(kind, steps):
+        def watched(run, *args):
             seen.runs.append(run)
-            seen.data.append(run.data)
-            return steps(run)
+            seen.data.append(getattr(run, "data", run))  # a script's own Run has `rows` and `held_out` itself
+            return steps(run, *args)
 
-        def watched_roll_out(*args):
-            seen.rollouts.append(roll_out(*args))
+        monkeypatch.setattr(kind, "steps", watched)
+
+    def watch_roll_out(method, roll_out):
+        def watched(*args, **options):
+            seen.rollouts.append(roll_out(*args, **options))
             return seen.rollouts[-1]
 
-        monkeypatch.setattr(module.Run, "steps", watched_steps)
-        if roll_out:
-            monkeypatch.setattr(module, "roll_out", watched_roll_out)
+        monkeypatch.setattr(method, "roll_out", watched)
 
     def before_step(*_):
-        weights = seen.runs[-1].weights
+        models = seen.runs[-1].models
+        trained = models.policy if hasattr(models, "policy") else models.reward_model
+        weights = {name: p for name, p in trained.named_parameters() if p.requires_grad}
         seen.weights.append({name: p.detach().cpu().clone() for name, p in weights.items()})
         seen.grads.append({name: p.grad.cpu().clone() for name, p in weights.items()})
 
-    for module in modules:
-        watch(module)
+    for kind in {getattr(module, "Run", Run) for module in modules}:
+        watch_steps(kind, kind.steps)
+    for method in (getattr(module, "module", module) for module in modules):
+        if hasattr(method, "roll_out"):
+            watch_roll_out(method, method.roll_out)
     with register_optimizer_step_pre_hook(before_step):
         yield seen
 
@@ -281,23 +293,26 @@ def repeatable(metrics):
     return [{k: x for k, x in row.items() if k != "elapsed" and not k.startswith("time/")} for row in metrics]
 
 
-def as_program(script, words, environment, prepare):
+def as_program(script, words, environment, prepare, plain):
     os.environ |= environment
-    sys.argv = [script, *words]
+    path = str(ROOT / f"{script}.py")
+    sys.argv = [path, *words] if plain else ["rlhf-run", path, *words]
     if prepare:
         prepare()
-    runpy.run_path(str(ROOT / f"{script}.py"), run_name="__main__")
+    runpy.run_path(path, run_name="__main__") if plain else runpy.run_module("rlhf_run", run_name="__main__")
 
 
-def start(script, values, processes=1, prepare=None):
-    """Run the script as a program, with torchrun's variables. Forking saves each process ten seconds of imports."""
+def start(script, values, processes=1, prepare=None, plain=False):
+    """Start the runner on the script, or the `plain` script, with torchrun's variables. Forking saves the imports."""
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")  # CUDA cannot fork
     context.set_forkserver_preload(["preloaded"])
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(processes)}
     words = argv(values)
     children = [
-        context.Process(target=as_program, args=(script, words, shared | {"RANK": str(rank)}, prepare), daemon=True)
+        context.Process(
+            target=as_program, args=(script, words, shared | {"RANK": str(rank)}, prepare, plain), daemon=True
+        )
         for rank in range(processes)
     ]
     for child in children:

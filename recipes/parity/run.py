@@ -96,7 +96,7 @@ def run_rl(folder: Path, name: str, seed: int, script: ModuleType = grpo, **chan
     settings = yaml.safe_load((HERE / "grpo.yaml").read_text()) | {"reward_fn": f"{HERE / 'task.py'}:reward"} | changes
     if not hasattr(script.Args, "kl_coef"):  # a variant that has no KL penalty to turn off
         del settings["kl_coef"]
-    stamp = fingerprint(seed, settings, script.SOURCE)
+    stamp = fingerprint(seed, settings, Path(str(script.__file__)).read_bytes())
     if not is_finished(folder / name, stamp):
         paths = {"model_name_or_path": "sft", "dataset_name": "prompts.jsonl", "eval_dataset_name": "unseen.jsonl"}
         settings |= {flag: str(folder / file) for flag, file in paths.items()}

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import tiny
+from rlhf_run.models import shared_prompts
 
 LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
 MORE_FAMILIES = {
@@ -115,8 +116,8 @@ def passes():
 
 @contextlib.contextmanager
 def on_path(script, path):
-    """Allow shared prompts or rule them out, and check which way training then went."""
-    module = tiny.SCRIPTS[script]
-    with mock.patch.object(module, "MASKABLE", module.MASKABLE if path == "shared" else set()), passes() as found:
+    """Run the `script` itself, or the runner with `shared` prompts or without, and check which way training went."""
+    families = shared_prompts.MASKABLE if path == "shared" else set()
+    with mock.patch.object(shared_prompts, "MASKABLE", families), tiny.as_scripts(path == "script"), passes() as found:
         yield
     assert max(x.shares for x in found if x.trains) == (path == "shared")

@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 from probes import each, passes
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-import ppo
 import tiny
+from rlhf_run.data.tokenizer import Text
+from rlhf_run.models.policies import collate
+from rlhf_run.run.batches import micro_batches
 
 
 def lettered(count):
@@ -131,8 +133,8 @@ def test_one_long_prompt_is_not_padded_against_many_short_ones(script):
 def test_micro_batches_hold_every_row_once_within_the_budget(sizes, budget, world):
     shares = []
     for rank in range(world):
-        with mock.patch.multiple(ppo, RANK=rank, WORLD=world):
-            shares.append(ppo.micro_batches(dict(enumerate(sizes)), budget))
+        with mock.patch.multiple("rlhf_run.run.batches", RANK=rank, WORLD=world):
+            shares.append(micro_batches(dict(enumerate(sizes)), budget))
     batches = [rows for share in shares for rows, weight in share if weight]
     assert len(set(map(len, shares))) == 1 and sorted(i for rows in batches for i in rows) == list(range(len(sizes)))
     assert all(len(rows) == 1 or len(rows) * max(sizes[i] for i in rows) <= budget for rows in batches)
@@ -144,7 +146,7 @@ TOKENS = st.lists(st.integers(0, 5), min_size=1, max_size=6)
 @settings(derandomize=True, database=None, max_examples=60, deadline=None)
 @given(st.lists(st.tuples(TOKENS, TOKENS), min_size=1, max_size=5))
 def test_each_response_token_is_predicted_from_exactly_what_precedes_it(pairs):
-    inputs, before, targets = ppo.collate([ppo.Text(x + y, len(x)) for x, y in pairs])
+    inputs, before, targets = collate([Text(x + y, len(x)) for x, y in pairs])
     ids = inputs["input_ids"]
     contexts = [ids[row, : column + 1].tolist() for row, column in (divmod(i, ids.shape[1]) for i in before)]
     assert list(zip(contexts, targets)) == [(x + y[:t], y[t]) for x, y in pairs for t in range(len(y))]

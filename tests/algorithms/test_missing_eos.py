@@ -93,7 +93,7 @@ def test_when_nothing_stops_the_scores_keep_their_order_and_the_user_is_told(scr
 @each(*tiny.RL)
 def test_the_default_is_below_both_the_score_and_minus_1_and_always_rises(script):
     scores = torch.linspace(-10, 10, 41)
-    lowered = tiny.SCRIPTS[script].cut_off_score(scores)
+    lowered = tiny.PLAIN[script].cut_off_score(scores)
     assert (lowered < scores).all() and (lowered < -1).all() and (lowered.diff() > 0).all()
 
 

@@ -39,7 +39,7 @@ def test_the_seed_fixes_the_run_and_bf16_only_rounds_it(script):
 
 def test_no_tensor_lands_on_the_default_device(script, monkeypatch):
     """With `meta` as the default, a tensor made without a device would fail as it does on a GPU."""
-    module, expected = tiny.SCRIPTS[script], tiny.run(script)
+    module, expected = tiny.SCRIPTS[script].module, tiny.run(script)
 
     def train_under_meta(*args, train=module.train):
         with torch.device("meta"):

@@ -11,6 +11,7 @@ import hooks
 import naive
 import ppo
 import tiny
+from rlhf_run.demo import DEMO_PROMPTS
 from tiny import response_logprobs
 
 
@@ -196,11 +197,11 @@ def test_prompt_and_response_lengths_are_drawn_from_their_ranges(seen):
 
 
 def test_demo_is_a_preset_that_flags_override(seen):
-    judge = tiny.model("bert", "encoder", 2)
+    judge, ppo = tiny.model("bert", "encoder", 2), tiny.SCRIPTS["ppo"]
     flags = ["--demo", "--model-name-or-path", tiny.model(), "--reward_model_path", judge, "--reward_label", "1"]
     args = ppo.parse(
         [*flags, "--total_episodes", "32", "--num_shared_layers", "1", "--output_dir", str(tiny.new_folder())]
     )
     ppo.main(args)
     assert args.kl_coef == 0.24 != ppo.Args.kl_coef
-    assert {tiny.tokenizer().decode(x) for x, _ in probes.episodes(seen.rollouts[0])} < set(ppo.DEMO_PROMPTS)
+    assert {tiny.tokenizer().decode(x) for x, _ in probes.episodes(seen.rollouts[0])} < set(DEMO_PROMPTS)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from probes import each, episodes, saved
 
+import rlhf_run
 import tiny
 from resuming import saved_state
 
@@ -17,7 +18,7 @@ def test_the_entropy_is_a_mean_per_token_however_the_loss_is_weighted(monkeypatc
     subprocess.run(patch, cwd=tiny.ROOT, check=True)
     folder = tiny.model(kind="words")
     flags = {"model_name_or_path": folder, "batch_size": 16, "total_episodes": 16, "num_ppo_epochs": 1}
-    modules = [tiny.grpo, tiny.imported(tmp_path / "dr_grpo.py")]
+    modules = [tiny.SCRIPTS["grpo"], rlhf_run.load(tmp_path / "dr_grpo.py")]
     with tiny.watching(modules, monkeypatch) as seen:
         (plain,), (patched,) = (tiny.run("grpo", module=module, **flags).metrics for module in modules)
 

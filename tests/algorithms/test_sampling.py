@@ -11,6 +11,7 @@ from probes import each, episodes, evaluated, passes, with_generation_config
 
 import naive
 import tiny
+from rlhf_run.models import language, sampling
 from templates import turns
 
 pytestmark = each(*tiny.RL)
@@ -47,7 +48,7 @@ def test_sampling_agrees_with_the_models_own_full_pass(script, family, seen):
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_logprob_and_entropy_worked_on_paper(script, is_fused, seen, monkeypatch):
     """Logits of 0 and ln 2 at temperature 0.5 give the probabilities 0.2 and 0.8."""
-    monkeypatch.setattr(tiny.SCRIPTS[script], "has_plain_head", lambda *_: is_fused)
+    monkeypatch.setattr(language, "has_plain_head", lambda *_: is_fused)
     flags = {"temperature": 0.5, "learning_rate": 0, "batch_size": 8}
     (logged,) = tiny.run(script, model_name_or_path=probes.with_logits(0, math.log(2)), **flags).metrics
     rollout = seen.rollouts[0]
@@ -176,7 +177,7 @@ def test_a_model_whose_cache_gives_other_logprobs_is_refused_and_in_bf16_gets_a_
     def forgetful(self, keys, values, *args, **kwargs):
         return transformers.DynamicCache.update(self, keys, 0 * values, *args, **kwargs)
 
-    monkeypatch.setattr(tiny.SCRIPTS[script].KVCache, "update", forgetful)
+    monkeypatch.setattr(sampling.KVCache, "update", forgetful)
     with tiny.refused("sampling"):
         tiny.run(script)
     assert tiny.printed(script, dtype="bfloat16").count("--dtype float32") == 1

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from probes import each, episodes, passes
 
-import grpo
 import tiny
+from rlhf_run.data.tokenizer import Text
+from rlhf_run.models.shared_prompts import MASKABLE, lay_out
 
 SHARING = ("reward_model", "dpo", "grpo")
 PAIRS = [
@@ -29,7 +30,7 @@ def one_step(script, rows, folder, **flags):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", sorted(grpo.MASKABLE))
+@pytest.mark.parametrize("family", sorted(MASKABLE))
 def test_every_maskable_family_gives_the_logprobs_of_plain_transformers(family, attention, seen):
     folder = probes.model(family)
     flags = {"attn_implementation": None if attention == "sdpa" else attention, "group_size": 4, "batch_size": 8}
@@ -41,7 +42,7 @@ def test_every_maskable_family_gives_the_logprobs_of_plain_transformers(family, 
     assert out.metrics[0]["policy/logprob_gap"] < 1e-5
 
 
-@pytest.mark.parametrize("family", sorted(grpo.MASKABLE - {"granite"}))  # transformers has no classifier for it
+@pytest.mark.parametrize("family", sorted(MASKABLE - {"granite"}))  # transformers has no classifier for it
 def test_every_maskable_family_gives_the_scores_of_plain_transformers(family):
     flags = {"dataset_eval_split": "train", "eval_samples": 2, "normalize_on": "none"}
     out, found = one_step("reward_model", PAIRS, probes.model(family), **flags)
@@ -99,10 +100,10 @@ RESPONSES = st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(1, 9), mi
 @given(RESPONSES)
 def test_each_token_sees_exactly_what_precedes_it_in_its_own_text(responses):
     prompts = [[1], [1, 2, 3, 4], [1, 2, 3, 5, 6, 7]]
-    texts = [grpo.Text(prompts[i] + y, len(prompts[i])) for i, y in responses]
+    texts = [Text(prompts[i] + y, len(prompts[i])) for i, y in responses]
     sizes = {"hidden_size": 16, "max_position_embeddings": 128}
     config = SimpleNamespace(model_type="llama", _attn_implementation="sdpa", **sizes)
-    inputs, places = grpo.lay_out(SimpleNamespace(config=config), texts, grpo.Args(dtype="float32"))
+    inputs, places = lay_out(SimpleNamespace(config=config), texts, SimpleNamespace(dtype="float32"))
     ids = inputs["input_ids"].cpu()
     rows, width = ids.shape
     causal = torch.ones(rows, 1, width, width).triu(1)

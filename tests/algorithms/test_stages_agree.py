@@ -5,8 +5,9 @@ import torch
 import transformers
 from probes import episodes, evaluated
 
-import ppo
 import tiny
+from rlhf_run.devices import tensor
+from rlhf_run.models.sampling import Sampler
 from templates import turns
 
 
@@ -29,20 +30,21 @@ def test_one_text_has_the_same_ids_and_score_in_every_stage(kind, prompt, seen, 
     assert abs(plain) == pytest.approx(1, abs=1e-4)  # one of two calibration texts
 
     def say_yes(policy, batch, stop_ids):
-        tokens = ppo.tensor([ids[-5:]] * len(batch))
+        tokens = tensor([ids[-5:]] * len(batch))
         return [tokens, torch.zeros_like(tokens).float(), torch.ones_like(tokens)]
 
     def note_the_value(run, models, *_):
-        [values] = ppo.per_token(run, models.policy.values, seen.rollouts[0].texts, seen.rollouts[0].mask)
+        values = models.measure(models.policy.values, seen.rollouts[0].texts, seen.rollouts[0].mask)
         seen.value = values[0, 4].item()
 
     flags = {"model_name_or_path": tuned, "reward_model_path": str(judge.folder), "reward_fn": None}
     for script in tiny.RL:
-        monkeypatch.setattr(tiny.SCRIPTS[script].Policy, "sample", say_yes)
+        monkeypatch.setattr(Sampler, "sample", say_yes)
         (sample,) = evaluated(script, [{"prompt": prompt}], **flags).samples
         assert episodes(seen.rollouts[-1]) == [(ids[:-5], ids[-5:])] and sample["stopped"]
         assert sample["score"] == pytest.approx(plain, abs=1e-4)
 
-    monkeypatch.setattr(ppo, "train", note_the_value)
+    ppo = tiny.SCRIPTS["ppo"]
+    monkeypatch.setattr(ppo.module, "train", note_the_value)
     ppo.main(ppo.Args(**tiny.flags("ppo", value_model_path=str(judge.folder), **flags)))
     assert seen.value == pytest.approx(before_the_end, abs=1e-4)

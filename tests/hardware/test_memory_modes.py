@@ -186,7 +186,7 @@ def stored_numbers():
 )
 def test_frozen_weights_are_stored_once(script, mode, copies, monkeypatch):
     module, size, during = tiny.SCRIPTS[script], tiny.load(tiny.model()).num_parameters(), []
-    monkeypatch.setattr(module, "train", lambda *_: during.append(stored_numbers()))
+    monkeypatch.setattr(module.module, "train", lambda *_: during.append(stored_numbers()))
     before = stored_numbers()
     module.main(module.Args(**tiny.flags(script, **mode)))
     assert (during[0] - before) / size == pytest.approx(copies, abs=0.02)

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import rlhf_run
 import tiny
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two processes need two GPUs, or none")
@@ -35,8 +36,8 @@ def on_one_process(script, flags, **changes):
     return tiny.run(script, **flags | {"output_dir": str(tiny.new_folder()), "fsdp": False} | changes)
 
 
-def assert_close_to_one_process(script, flags):
-    two, one = tiny.result(flags["output_dir"]), on_one_process(script, flags)
+def assert_close_to_one_process(script, flags, **changes):
+    two, one = tiny.result(flags["output_dir"]), on_one_process(script, flags, **changes)
     torch.testing.assert_close(two.weights, one.weights, atol=1e-5, rtol=0)
     assert [row.get("response") for row in two.samples] == [row.get("response") for row in one.samples]
     for a, b in zip(tiny.repeatable(two.metrics), tiny.repeatable(one.metrics), strict=True):
@@ -152,16 +153,18 @@ def test_two_copies_in_bf16_take_the_step_of_one(script):
 
 @pytest.mark.parametrize("fsdp", [False, True], ids=["copies", "fsdp"])
 def test_an_edited_copy_with_an_unused_weight_runs_on_two_processes_and_resumes(script, fsdp, tmp_path):
+    """The edit stops the gradient of the last norm's bias, as a loss that does not use a weight would."""
     source = (tiny.ROOT / f"{script}.py").read_text(encoding="utf-8")
-    line = "        super().__init__()\n"  # the first is that of the model that trains
-    edited = source.replace(line, line + "        self.unused = nn.Linear(3, 2)\n", 1)
-    (tmp_path / "copy.py").write_text(edited, encoding="utf-8")
+    line = "run.clip_gradients(args.max_grad_norm)"
+    edit = "[p for name, p in run.weights.items() if name.endswith('ln_f.bias')][0].grad = None; "
+    (tmp_path / "copy.py").write_text(source.replace(line, edit + line), encoding="utf-8")
     flags = uneven(script, fsdp=fsdp, eval_steps=1, resume=True)
     first_step = flags | tiny.length(script, 1, batch_size(script)) | {"fsdp": False}
-    tiny.run(script, module=tiny.imported(tmp_path / "copy.py"), **first_step)
+    tiny.run(script, module=rlhf_run.load(tmp_path / "copy.py"), **first_step)
     assert tiny.exit_codes(tiny.start(str(tmp_path / "copy"), flags, processes=2)) == [0, 0]
-    assert "unused.weight/exp_avg" in safetensors.torch.load_file(f"{flags['output_dir']}/checkpoint.safetensors")
-    assert_close_to_one_process(script, flags)
+    stored = safetensors.torch.load_file(f"{flags['output_dir']}/checkpoint.safetensors")
+    assert not next(x for name, x in stored.items() if name.endswith("ln_f.bias/exp_avg")).any()
+    assert_close_to_one_process(script, flags, module=rlhf_run.load(tmp_path / "copy.py"))
 
 
 def count_trained_tokens(folder):

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from resuming import at_update, saved_state
+from rlhf_run.models import rounds, sampling
+from rlhf_run.stages import rl
 
 LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
 LATENT = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6}
@@ -30,21 +32,21 @@ def model(family, **changes):
         return tiny.model(family, "words", **changes)
 
 
-def set_room(monkeypatch, script, size):
-    monkeypatch.setattr(tiny.SCRIPTS[script], "free_for_sampling", lambda *_: size)
+def set_room(monkeypatch, size):
+    monkeypatch.setattr(rounds, "free_for_sampling", lambda *_: size)
 
 
 @pytest.mark.parametrize(("family", "script"), list(zip(FAMILIES, itertools.cycle(tiny.RL))))
 def test_rounds_pieces_and_growth_change_no_token_of_a_plain_loop(family, script, monkeypatch, seen):
-    module, flags = tiny.SCRIPTS[script], {"batch_size": 8, "response_length": 12, "temperature": 2.0}
-    monkeypatch.setattr(module, "SPARE", 2)
+    module, flags = tiny.PLAIN[script], {"batch_size": 8, "response_length": 12, "temperature": 2.0}
+    monkeypatch.setattr(sampling, "SPARE", 2)
     for room, piece in [(2**30, 8192), (2**30, 12), (1, 3)]:
-        set_room(monkeypatch, script, room)
-        monkeypatch.setattr(module, "PIECE", piece)
+        set_room(monkeypatch, room)
+        monkeypatch.setattr(sampling, "PIECE", piece)
         tiny.run(script, ROWS, model_name_or_path=model(family), save_steps=0, num_ppo_epochs=1, **flags)
     lm, run = tiny.load(model(family)).requires_grad_(False), seen.runs[0]
     copies = getattr(run.args, "group_size", 1)
-    episodes = module.draw_episodes(module.next_prompts(run.data.rows, 1, 8 // copies, run.args), copies, 1, run.args)
+    episodes = rl.draw_episodes(module.next_prompts(run.data.rows, 1, 8 // copies, run.args), copies, 1, run.args)
     expected = []
     for episode in episodes:
         ids = list(episode.ids)
@@ -60,8 +62,8 @@ def test_rounds_pieces_and_growth_change_no_token_of_a_plain_loop(family, script
 @pytest.mark.parametrize("family", ["gpt2", "llama", *MORE])
 def test_a_round_is_sized_by_what_transformers_own_cache_holds(family, monkeypatch):
     folder, length = model(family, max_position_embeddings=1024), 900
-    monkeypatch.setattr(tiny.grpo, "SPARE", 0)
-    set_room(monkeypatch, "grpo", 10**8)
+    monkeypatch.setattr(sampling, "SPARE", 0)
+    set_room(monkeypatch, 10**8)
     text = tiny.start_up("grpo", ROWS[:1], model_name_or_path=folder, response_length=length - 1).text
     cache = tiny.load(folder)(torch.ones(1, length, dtype=torch.long), use_cache=True).past_key_values
     held = torch.utils._pytree.tree_leaves([vars(layer) for layer in cache.layers])
@@ -89,13 +91,13 @@ class Copies(TorchDispatchMode):
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("gemma3_text", {"sliding_window": 100})])
 def test_a_token_does_not_copy_the_cache(family, changes, monkeypatch):
-    folder, counter, sample = model(family, **changes), Copies(), tiny.grpo.sample_all
+    folder, counter, sample = model(family, **changes), Copies(), rl.sample_all
 
     def counted(*args):
         with counter:
             return sample(*args)
 
-    monkeypatch.setattr(tiny.grpo, "sample_all", counted)
+    monkeypatch.setattr(rl, "sample_all", counted)
     tiny.run("grpo", ROWS[:1], model_name_or_path=folder, response_length=120, stop_token="none", total_episodes=4)
     final_cache = 4 * 2 * 2 * 8 * 120  # rows, layers, keys and values, their width, and tokens
     assert 0 < counter.count < 8 * final_cache  # a copy for each token would make it 60 times

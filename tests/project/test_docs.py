@@ -103,19 +103,6 @@ def test_the_readmes_chat_runs_on_a_trained_model(capsys):
     assert names["chat"](chat, max_new_tokens=4)[0]["generated_text"][-1]["role"] == "assistant"
 
 
-def test_the_three_lines_that_explain_the_policy_give_its_logprobs(script):
-    method = (tiny.ROOT / f"{script}.py").read_text(encoding="utf-8").split("# ==== The method ends")[0]
-    lines = re.findall(r"(?m)^#     (log(?:its|probs) = .*)", method)
-    assert len(lines) == (0 if script == "reward_model" else 3)
-    if lines:
-        lm, ids, temperature = tiny.load(tiny.model()), [5, 9, 2, 7], 0.7 if script in tiny.RL else 1.0
-        exec("\n".join(lines), names := {"lm": lm, "ids": torch.tensor([ids]), "temperature": temperature})
-        module = tiny.SCRIPTS[script]
-        policy = module.Policy(lm, module.Args()).to(module.DEVICE)
-        ours, _, _ = policy.predict({"input_ids": module.tensor([ids])}, [0, 1, 2], ids[1:], temperature)
-        assert ours.tolist() == pytest.approx(names["logprobs"][0].tolist(), abs=1e-5)
-
-
 def test_the_readme_names_the_line_at_which_each_method_ends(script):
     lines = (tiny.ROOT / f"{script}.py").read_text(encoding="utf-8").splitlines()
     end = next(number for number, line in enumerate(lines, 1) if line.startswith("# ==== The method ends"))

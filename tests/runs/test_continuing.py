@@ -11,6 +11,7 @@ import safetensors.torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import rlhf_run
 import tiny
 from tiny import assert_same_run
 
@@ -84,7 +85,7 @@ def test_a_reward_function_that_fails_leaves_the_last_whole_step(script, fault, 
     flags = {"reward_fn": f"{tmp_path}/hook.py:f", "total_episodes": 12, "eval_samples": 1, "eval_steps": 2}
     flags |= {"kl_target": 0.1, "kl_horizon": 8} if script == "ppo" else {}
     (tmp_path / "hook.py").write_text(REWARD.format(call=call, fault=fault))
-    with pytest.raises(error or tiny.SCRIPTS[script].InputError):
+    with pytest.raises(error or rlhf_run.InputError):
         tiny.run(script, output_dir=str(tmp_path / "out"), **flags)
     assert checkpoint_step(tmp_path / "out") == step and tiny.result(tmp_path / "out").weights is None
     (tmp_path / "hook.py").write_text(REWARD.format(call=-1, fault=fault))
@@ -150,7 +151,7 @@ def test_a_tokenizer_with_other_ids_is_refused_even_if_no_prompt_has_them(flag, 
 def test_a_resume_under_other_code_says_so_and_keeps_both_copies(script, tmp_path, capsys):
     original = (tiny.ROOT / f"{script}.py").read_bytes()
     (tmp_path / "copy.py").write_bytes(edited := original + b"# an edit\n")
-    copy, flags, warned = tiny.imported(tmp_path / "copy.py"), tiny.flags(script, resume=True, **CONSTANT), []
+    copy, flags, warned = rlhf_run.load(tmp_path / "copy.py"), tiny.flags(script, resume=True, **CONSTANT), []
     for steps, module in enumerate([None, None, copy, copy], 1):
         folder = tiny.run(script, module=module, **flags | tiny.length(script, steps)).folder
         warned.append("other code" in capsys.readouterr().out)

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import rlhf_run
 import tiny
 from tiny import assert_same_run
 
@@ -27,7 +28,7 @@ def edited(script, *changes):
         assert method.count(old) == 1, old
         method = method.replace(old, new)
     (path := tiny.new_folder() / "edited.py").write_text(method + line + rest, encoding="utf-8")
-    return tiny.imported(path)
+    return rlhf_run.load(path)
 
 
 def in_the_loop(script, code, place=START_OF_A_STEP):
@@ -47,7 +48,7 @@ def resumed(script, module, count=3, **flags):
 
 
 def on_two_processes(script, module, values):
-    assert tiny.exit_codes(tiny.start(module.__file__.removesuffix(".py"), values, processes=2)) == [0, 0]
+    assert tiny.exit_codes(tiny.start(module.path.with_suffix(""), values, processes=2)) == [0, 0]
     return tiny.result(values["output_dir"])
 
 
@@ -164,9 +165,11 @@ def test_another_optimiser_and_a_tensor_in_the_state_resume_on_two_shards():
 
 
 def test_a_weight_that_no_checkpoint_would_keep_is_refused():
-    extra = '[*decay_groups(models.policy, args), {"params": [nn.Parameter(torch.ones(1))]}]'
     with tiny.refused("optimiser"):
-        tiny.run("sft", module=edited("sft", "decay_groups(models.policy, args)", extra))
+        tiny.run(
+            "sft",
+            module=edited("sft", "[matrices, others]", '[matrices, others, {"params": [nn.Parameter(torch.ones(1))]}]'),
+        )
 
 
 @pytest.mark.parametrize("value", [-2.5, float("inf"), None])
@@ -188,6 +191,6 @@ def test_a_loss_with_weights_of_its_own_gets_nothing_from_a_filler():
 
 @pytest.mark.parametrize("changes", [{"batch_size": 0}, {"lr_scheduler_type": "steep"}, {"dataset_name": "no.csv"}])
 def test_a_sweep_can_catch_bad_input_as_an_exception(script, changes):
-    with pytest.raises(tiny.SCRIPTS[script].InputError):
+    with pytest.raises(rlhf_run.InputError):
         tiny.run(script, **changes)
-    assert issubclass(tiny.SCRIPTS[script].InputError, Exception)
+    assert issubclass(rlhf_run.InputError, Exception)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-import ppo
 import tiny
+from rlhf_run import command
 
 COMMON = [  # the flags, and what the refusal names
     ({"batch_size": 0}, "--batch_size"),
@@ -99,8 +99,8 @@ def test_a_config_reads_as_the_flags_would_and_the_command_line_wins(script, enc
 
 def test_numbers_and_names_in_a_config_keep_their_spelling(tmp_path):
     (path := tmp_path / "a.yaml").write_text("output_dir: 1.10\ndataset_config: 007\nseed: 010\nstop_token: no\n")
-    expected = ppo.Args(output_dir="1.10", dataset_config="007", seed=10, stop_token="no")
-    assert ppo.parse(["--config", str(path)]) == expected
+    expected = tiny.SCRIPTS["ppo"].Args(output_dir="1.10", dataset_config="007", seed=10, stop_token="no")
+    assert tiny.SCRIPTS["ppo"].parse(["--config", str(path)]) == expected
 
 
 @pytest.mark.parametrize(
@@ -116,27 +116,29 @@ def test_numbers_and_names_in_a_config_keep_their_spelling(tmp_path):
 def test_a_bad_config_names_its_cause(text, named, tmp_path):
     (tmp_path / "a.yaml").write_text(text)
     with tiny.refused("a.yaml", *named):
-        tiny.sft.parse(["--config", str(tmp_path / "a.yaml")])
+        tiny.SCRIPTS["sft"].parse(["--config", str(tmp_path / "a.yaml")])
 
 
 def test_a_config_cannot_run_code(tmp_path):
     (tmp_path / "a.yaml").write_text(f"seed: !!python/object/apply:os.mkdir ['{tmp_path}/sprung']")
     with tiny.refused("a.yaml"):
-        tiny.sft.parse(["--config", str(tmp_path / "a.yaml")])
+        tiny.SCRIPTS["sft"].parse(["--config", str(tmp_path / "a.yaml")])
     assert not (tmp_path / "sprung").exists()
 
 
 def test_hyphens_and_underscores_both_work():
-    module = tiny.sft
+    module = tiny.SCRIPTS["sft"]
     assert module.parse(["--batch-size", "3", "--max_grad_norm=2"]) == module.Args(batch_size=3, max_grad_norm=2)
 
 
-def test_help_explains_every_flag(script, monkeypatch, capsys):
+@pytest.mark.parametrize("plain", [True, False], ids=["python", "rlhf-run"])
+def test_help_explains_every_flag(script, plain, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [script, "--help"])
     with pytest.raises(SystemExit, match="0"):
-        tiny.SCRIPTS[script].cli()
+        tiny.PLAIN[script].cli() if plain else getattr(command, script)()
     shown = " ".join(capsys.readouterr().out.replace("│", " ").split())
-    source = inspect.getsource(tiny.SCRIPTS[script].Experiment) + inspect.getsource(tiny.SCRIPTS[script].Args)
-    for field in fields(tiny.SCRIPTS[script].Args):
+    added = [] if plain else tiny.SCRIPTS[script].stage.Flags.__mro__[:-1]
+    source = "".join(map(inspect.getsource, [*added, tiny.PLAIN[script].Args]))
+    for field in fields((tiny.PLAIN if plain else tiny.SCRIPTS)[script].Args):
         comment = re.search(rf'^    {field.name}: .*(?:  # |\n    """)(\S+ \S+)', source, re.MULTILINE)[1]
         assert f"--{field.name}" in shown and comment in shown

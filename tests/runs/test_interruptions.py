@@ -19,6 +19,7 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import rlhf_run
 import tiny
 from tiny import assert_same_run
 
@@ -133,7 +134,7 @@ def test_a_second_run_is_refused_while_the_first_is_still_loading(script, monkey
         monkeypatch.undo()
         module.main(module.Args(**flags))
 
-    monkeypatch.setattr(module, "Tokenizer", start_another)
+    monkeypatch.setattr(tiny.SCRIPTS[script].stage, "Models", start_another)
     with tiny.refused(flags["output_dir"], "another run"):
         tiny.run(script, **flags)
 
@@ -169,13 +170,14 @@ def test_a_bug_in_a_hook_shows_its_exception_file_and_line(flag, bug, error, tmp
 
 def test_a_bug_in_an_edited_copy_shows_its_exception_file_and_line(script, tmp_path):
     source = (tiny.ROOT / f"{script}.py").read_text(encoding="utf-8")
-    head, start, rest = source.partition("def encode(tokenizer")
-    signature, colon, body = rest.partition(":\n")
-    (tmp_path / "copy.py").write_text(f"{head}{start}{signature}{colon}    tpyo\n{body}", encoding="utf-8")
-    with pytest.raises(NameError, match="tpyo") as caught:
-        tiny.run(script, module=tiny.imported(tmp_path / "copy.py"))
-    frame = traceback.extract_tb(caught.tb)[-1]
-    assert (frame.filename, frame.line) == (str(tmp_path / "copy.py"), "tpyo")
+    (tmp_path / "copy.py").write_text(
+        source.replace("    for step in run.steps(", "    tpyo\n    for step in run.steps(")
+    )
+    for load in (rlhf_run.load, tiny.imported):
+        with pytest.raises(NameError, match="tpyo") as caught:
+            tiny.run(script, module=load(tmp_path / "copy.py"))
+        frame = traceback.extract_tb(caught.tb)[-1]
+        assert (frame.filename, frame.line) == (str(tmp_path / "copy.py"), "tpyo")
 
 
 def test_a_hook_may_import_a_file_beside_it(tmp_path):

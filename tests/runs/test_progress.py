@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import time
 from itertools import count
 
 import pytest
@@ -27,8 +28,8 @@ def slow_clock(monkeypatch):
 
 
 def test_a_log_file_gets_a_plain_line_with_the_time_left_for_each_step(script, monkeypatch, capsys):
-    module, steps = tiny.SCRIPTS[script], []
-    monkeypatch.setattr(module.time, "perf_counter", lambda: 60.0 * len(steps))
+    steps = []
+    monkeypatch.setattr(time, "perf_counter", lambda: 60.0 * len(steps))
     with tiny.register_optimizer_step_pre_hook(lambda *_: steps.append(1)):
         tiny.run(script, **tiny.length(script, 3), **({"num_ppo_epochs": 1} if script in tiny.RL else {}))
     out, err = capsys.readouterr()

@@ -96,6 +96,7 @@ def test_a_stored_null_still_means_no_rule_for_responses_that_never_stop(script)
 def test_a_run_of_an_earlier_release_keeps_the_defaults_that_it_began_with():
     flags = yaml.safe_load(Path("ppo_critic_lora/args.yaml").read_text())
     del flags["missing_eos_penalty"]
-    tiny.ppo.main(tiny.ppo.Args(**flags | {"resume": True, "total_episodes": 16, "eval_steps": 1}))
+    ppo = tiny.SCRIPTS["ppo"]
+    ppo.main(ppo.Args(**flags | {"resume": True, "total_episodes": 16, "eval_steps": 1}))
     cut_off = [x for x in tiny.read_rows("ppo_critic_lora/train_samples.jsonl") if not x["stopped"]]
     assert cut_off and all(x["score"] == x["reward_model_score"] for x in cut_off)

@@ -6,6 +6,7 @@ import pytest
 
 import tiny
 from resuming import hook
+from rlhf_run import command
 
 
 def lines_with(word, text):
@@ -44,7 +45,7 @@ def test_one_line_says_how_much_of_a_separate_file_is_evaluated(script):
 def test_the_help_says_that_eval_samples_limits_a_separate_file(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["grpo.py", "--help"])
     with pytest.raises(SystemExit):
-        tiny.grpo.cli()
+        command.grpo()
     entries = [entry for entry in capsys.readouterr().out.split("(default:") if "--eval_dataset_name" in entry]
     assert entries and any("--eval_samples" in entry for entry in entries)
 

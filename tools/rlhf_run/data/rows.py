@@ -1,0 +1,93 @@
+"""Turn a split's rows into tokens, and count those that cannot be used."""
+
+import json
+import multiprocessing
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial, reduce
+from itertools import chain, islice
+from typing import Any
+
+from ..flags import DATA_FILE, Args
+from ..messages import InputError, progress, require, say
+from ..values import digest, jsonable, seed_globals
+from .cells import CHAT_COLUMNS, Cells, Layout
+from .files import DEPTH_LIMIT, file_rows
+from .hooks import load_function
+
+
+def prepare(splits: dict, split: str, encode: Callable, layout: Layout, args: Args) -> tuple[list, dict]:
+    """Encode a split's rows, and report how many were dropped and why. Gives them with their fingerprint."""
+    source: Any = splits.get(split, splits.get(split.lower()))
+    require(source, f"no split {split!r}, only {list(splits)}: see --dataset_train_split and --dataset_eval_split")
+    name, rows, is_arrow = split, source, True
+    if isinstance(source, list):
+        stems = {DATA_FILE.sub(r"\1\2", str(file)) for file in source}
+        series = {re.sub(r"-\d+(-of-\d+).*", r"\1", stem) for stem in stems}  # all shards of a series count as one
+        is_once = len(stems) == len(source) and len(series) == len({re.sub(r"-of-\d+$", "", x) for x in series})
+        require(is_once, f"the split {split!r} is there twice, in {[*map(str, source)]}: keep one, or name a file")
+        name, rows = source[0], chain(*(file_rows(file, layout, args) for file in source))
+        is_arrow = source[0].suffix.lower() == ".parquet"
+    seed_globals(args.seed, "rows")
+    hook = load_function(args.preprocess) if args.preprocess else dict
+    rows = (hook(renamed(row, args)) for row in islice(rows, 256 if args.sanity_check else None))
+    work, workers = partial(encode_or_drop, encode, layout, is_arrow, args), args.dataset_num_proc
+    with multiprocessing.Pool(workers) if workers > 1 else nullcontext() as pool:
+        stream = pool.imap(work, [*rows], 4096) if pool else map(work, rows)
+        results = list(progress(stream, "Tokenising"))
+    require(results, f"{name} has no rows")
+    kept = [row for row, _ in results if row]
+    counts = Counter(note for _, notes in results for note in notes)
+    report = f"{name}: kept {len(kept)} of {len(results)} rows" + "".join(f"; {n} {x}" for x, n in counts.items())
+    require(kept, f"{report}. Rename columns with --columns NEW=OLD, or reshape rows with --preprocess")
+    say(report)
+    digests = [digest(json.dumps(row, default=jsonable, skipkeys=True)) for row in kept]
+    return kept, {f"the rows of {name}": digest(digests)}
+
+
+def encode_or_drop(encode: Callable, layout: Layout, is_arrow: bool, args: Args, raw: Any) -> tuple[Any, tuple]:
+    """The row's tokens, or None, and the notes on it."""
+    row, columns = Cells(), layout.columns
+    row.notes = set()
+    forms = [x for x in layout.forms if {pair.split("=")[0] for pair in args.columns} & set(x)] or layout.forms
+    try:
+        require(raw is not None, "by --preprocess")
+        require(isinstance(raw, Mapping), f"--preprocess returned a {type(raw).__name__}, not a dict")
+        for name, cell in raw.items():
+            if cell is not None or name.lower() not in columns:  # in our own columns, a null is no cell
+                row[name.lower() if name.lower() in columns else name] = cleaned(cell, is_arrow)
+        text = json.dumps({name: row[name] for name in columns & row.keys()}, ensure_ascii=False, default=jsonable)
+        require(len(text) < 10**6 and not re.search("[\ud800-\udfff]", text), "a million characters, or broken Unicode")
+        row |= json.loads(text)
+        row.form = next((form for form in forms if row.keys() >= set(form)), ())
+        require(row.form, f"no {' or '.join(map(' + '.join, forms))} among the columns {', '.join(row)}")
+        is_chat = any(isinstance(row.get(name), list) for name in ("prompt", *row.form))
+        row.used = {*row.form, *layout.optional, *(CHAT_COLUMNS if is_chat else ())}
+        encoded = encode(row)
+        if unused := row.keys() - row.used:
+            row.notes.add(f"with unused columns: {', '.join(sorted(unused))}")
+        return encoded, tuple(sorted(row.notes))
+    except InputError as refusal:
+        return None, (*sorted(row.notes), f"dropped: {refusal}")
+
+
+def cleaned(cell: Any, is_arrow: bool, depth: int = 0) -> Any:
+    """Arrow gives each object the keys of all the others in its column, as nulls. This removes them."""
+    if type(cell) not in (dict, list):
+        return cell
+    require(depth < DEPTH_LIMIT, f"a cell that is nested more than {DEPTH_LIMIT} deep")
+    if isinstance(cell, list):
+        return [cleaned(x, is_arrow, depth + 1) for x in cell]
+    return {key: cleaned(x, is_arrow, depth + 1) for key, x in cell.items() if x is not None or not is_arrow}
+
+
+def renamed(row: dict, args: Args) -> dict:
+    def field(value: Any, name: str) -> Any:
+        fields = value if isinstance(value, dict) else {}
+        return fields.get(name, {key.lower(): x for key, x in fields.items()}.get(name.strip().lower()))
+
+    row, pairs = {key.strip(): x for key, x in row.items()}, [pair.split("=", 1) for pair in args.columns]
+    rest = {key: x for key, x in row.items() if key.lower() not in {name.strip().lower() for name in chain(*pairs)}}
+    return rest | {new: reduce(field, [old] if old in row else old.split("."), row) for new, old in pairs}

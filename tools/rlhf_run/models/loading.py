@@ -1,0 +1,102 @@
+"""Load a model, perhaps quantised, and merge the adapters that it is stored with."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from ..devices import DEVICE, trained_dtype
+from ..flags import Args
+from ..messages import explained, require
+from ..pretrained import from_hub, lineage, load_config, revision
+from ..values import digest
+
+
+@dataclass
+class Loaded:
+    """A transformers model, and what we know about it."""
+
+    model: Any
+    path: str
+    fresh: set[str]  # the weights that its files lack
+    unused: str  # a few that its files have, and it does not
+    fingerprint: dict[str, str]
+    heads: list[str] | None  # a classifier's, which LoRA trains whole
+    adapted: Any = None  # peft's wrapper, which saves and merges the adapter
+
+
+def load_model(auto: Any, path: str, args: Args, frozen: bool, heads: list | None = None, **options: Any) -> Loaded:
+    """A model with dropout off. A frozen one may take fewer bits."""
+    base, *adapters = lineage(path, args)
+    is_savable = path != args.model_name_or_path or not hasattr(load_config(path, args), "quantization_config")
+    require(is_savable, f"{path} is stored quantised, so the result could not be saved: give the unquantised model")
+    options["dtype"] = torch.bfloat16 if frozen and args.dtype == "bfloat16" else trained_dtype(args)
+    if args.use_peft and not frozen and args.dtype == "bfloat16":  # only to merge an adapter into, so as it is stored
+        options["dtype"] = "auto"
+    options |= {"attn_implementation": args.attn_implementation, "use_kernels": False}  # some have no backward pass
+    is_quantised = frozen and (args.load_in_4bit or args.load_in_8bit)
+    if is_quantised:
+        require(not adapters, f"{path} is an adapter: to quantise, merge it first")
+        how = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": options["dtype"], "llm_int8_skip_modules": heads}
+        bits = transformers.BitsAndBytesConfig(load_in_8bit=args.load_in_8bit, load_in_4bit=args.load_in_4bit, **how)
+        options |= {"quantization_config": bits, "device_map": DEVICE}
+    torch.manual_seed(args.seed)
+    model, info = from_hub(auto, base, args, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack 4-bit weights for inference only
+            module.support_avx512bf16_for_cpu = False
+    fresh = info["missing_keys"] | {name for name, *_ in info["mismatched_keys"]}
+    samples = [sample_weights(model, lambda name: name not in fresh), getattr(model.config, "score_mean", None)]
+    for adapter in adapters:
+        import peft
+
+        lora = replace(peft.PeftConfig.from_pretrained(adapter, **revision(adapter, args)), task_type=None)
+        with explained(f"cannot load the adapter {adapter}"):
+            adapted = peft.PeftModel(model, lora)
+            missing, left_over = adapted.load_adapter(adapter, "default", **revision(adapter, args))
+            misfits = missing + [name for name in left_over if "lora_" in name and "lm_head" not in name]
+            require(
+                not misfits, f"its weights do not fit a {type(model).__name__}, as {min(misfits, default='')} shows"
+            )
+        samples += sample_weights(adapted, lambda name: ".default" in name)  # the adapter's own
+        model = mergeable(adapted).merge_and_unload().requires_grad_(True).eval()
+        fresh = {name for name in fresh if set(name.split(".")).isdisjoint(lora.modules_to_save or [])}
+    unused = ", ".join(sorted(info["unexpected_keys"], key=len)[:4]) or "none"
+    name = f"{path} (as {type(model).__name__}, quantised: {is_quantised}, new head: {bool(fresh)})"
+    return Loaded(
+        model, path, fresh, unused, {name: digest([samples, getattr(model.config, "score_std", None)])}, heads
+    )
+
+
+def sample_weights(model: nn.Module, is_wanted: Callable) -> list:
+    """Up to 256 numbers of each tensor, rounded so that they are the same in fp32 and in bf16."""
+    tensors = [p.flatten() for name, p in model.named_parameters() if is_wanted(name)]
+    return [x[:: len(x) // 256 + 1].bfloat16().tolist() for x in tensors]
+
+
+def mergeable(adapted: Any) -> Any:
+    embedding, head = adapted.get_input_embeddings(), adapted.get_output_embeddings()
+    is_adapted = hasattr(embedding, "lora_A") or hasattr(head, "lora_A")
+    require(not (is_adapted and head and head.weight is embedding.weight), "LoRA on a tied lm_head cannot be merged")
+    return adapted
+
+
+HEADS = ["score", "classifier", "pre_classifier", "pooler", "classification_head"]  # never quantised, and no LoRA
+
+
+def load_classifier(path: str, config: Any, args: Args, frozen: bool) -> Loaded:
+    config.get_text_config().use_cache = False  # it would waste memory, and checkpointing would fill it twice
+    loaded = load_model(transformers.AutoModelForSequenceClassification, path, args, frozen, HEADS, config=config)
+    body = {x for x in loaded.fresh if x.startswith(f"{loaded.model.base_model_prefix}.") and ".pooler." not in x}
+    require(not body, f"{path} has no trained {min(body, default='')}: its weights do not fit its config.json")
+    for adapter in lineage(path, args)[1:]:  # one of ours has its shift inside it, or in the model merged beside it
+        files = [Path(adapter, "added_config.json"), Path(adapter).resolve().parent / "config.json"]
+        if file := next(filter(Path.exists, files if Path(adapter).name == "adapter" else files[:1]), None):
+            stored = json.loads(file.read_bytes())
+            loaded.model.config.update({name: stored[name] for name in ("score_mean", "score_std") if name in stored})
+    return loaded

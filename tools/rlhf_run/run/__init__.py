@@ -1,0 +1,1 @@
+"""Steps, processes, checkpoints and logs."""

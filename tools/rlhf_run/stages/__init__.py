@@ -1,0 +1,1 @@
+"""For each script, the `Models` that its method is given."""

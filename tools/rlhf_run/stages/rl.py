@@ -1,0 +1,140 @@
+"""What the models of ppo.py and grpo.py have in common."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import transformers
+from torch import Tensor
+from torch.distributed import fsdp
+
+from ..data.held_out import load_data
+from ..data.prompts import PROMPT_LAYOUT, Prompt, encode_prompt
+from ..data.tokenizer import Text
+from ..devices import tensor
+from ..flags import Args
+from ..messages import require, say
+from ..models.placing import place
+from ..models.reference import Reference
+from ..models.reward_functions import RewardFunction
+from ..models.reward_models import RewardModel
+from ..models.rounds import Rounds, choose_stop_ids, sample_all
+from ..models.sampling import Episode, KVCache, Sampler, has_adaptive_rope
+from ..pretrained import context_length
+from ..run.batches import infer, micro_batches
+from ..run.processes import in_all_processes, on_main, sum_over_processes
+from ..run.steps import Run
+from .base import Stage
+from .rl_metrics import prompt_terms, response_terms, with_kl
+from .scores import Scorer
+
+
+class RLStage(Stage):
+    policy: Sampler
+    examples = 16  # responses of a batch that go to train_samples.jsonl
+
+    def surround(self, policy: Sampler, sources: list, splits: dict | None = None) -> None:
+        """Add the reference, the scorers and the prompts to a policy that was loaded from `sources`."""
+        lm, tokenizer, args = policy.lm, self.tokenizer, self.args
+        self.policy = self.trained = policy
+        reward_fn = RewardFunction(args.reward_fn) if args.reward_fn else None
+        has_attention = any(isinstance(layer, transformers.DynamicLayer) for layer in KVCache(lm.config).layers)
+        is_supported = has_attention and lm._supports_default_dynamic_cache()
+        require(is_supported, f"cannot sample a {lm.config.model_type} model, which has no usual KV cache")
+        self.stop_ids = choose_stop_ids(lm, tokenizer, args)
+        self.reference = Reference(policy, tokenizer, args)
+        context = min(context_length(x.model.config, tokenizer) for x in sources + self.reference.sources)
+        room = context - args.response_length
+        require(room > 0, f"--response_length must be below the context of {context} tokens")
+        judge = place(RewardModel(args.reward_model_path, tokenizer, args), args) if args.reward_model_path else None
+        self.sources = [*sources, *self.reference.sources, tokenizer, *filter(None, [judge])]
+        self.scorer = Scorer(judge, reward_fn, self.script, lm, tokenizer, self.stop_ids.tolist())
+
+        limit, wanted = min(args.max_prompt_length or room, room), reward_fn.wanted if reward_fn else set()
+        encode = partial(encode_prompt, tokenizer, lm.config, limit, wanted, args)
+        data = self.data = on_main(load_data, encode, PROMPT_LAYOUT, args, splits)
+        say(f"First prompt: {tokenizer.hf.decode(list(data.rows[0].ids))}⟦the response is trained⟧")
+        if reward_fn:
+            reward_fn.columns = {name for row in data.rows + data.held_out for name in row.columns}
+
+        place(policy, args)
+        for method in ("sample", "cache_sizes"):
+            fsdp.register_fsdp_forward_method(policy, method)
+        self.rounds = Rounds(policy, args)
+        longest = self.rounds.bytes_for(max(len(row.ids) for row in data.rows) + args.response_length)
+        say(f"A round of sampling holds {max(1, self.rounds.room // longest)} responses to the longest prompt")
+
+    def join(self, run: Run) -> None:
+        super().join(run)
+        self.reference.join(run)
+
+    def sample(self, prompts: list[Prompt], copies: int, step: int) -> tuple[list[Text], Tensor, Tensor]:
+        with self.run.timed("sample"):
+            return sample_all(self.policy, self.rounds, draw_episodes(prompts, copies, step, self.args), self.stop_ids)
+
+    def score(self, prompts: list[Prompt], texts: list[Text]) -> tuple[Tensor, list[dict]]:
+        with self.run.timed("score"):
+            return self.scorer.score(self.run, prompts, texts)
+
+    def batches(self, texts: list[Text], rows: Iterable[int]) -> list[tuple[list[int], int]]:
+        return micro_batches({i: len(texts[i].ids) for i in rows}, self.run.max_tokens)
+
+    def split(self, texts: list[Text], rows: Iterable[int]) -> Iterator[list[int]]:
+        """This process's micro-batches of these rows of the batch, as lists of their numbers."""
+        return self.run.each(self.batches(texts, rows))
+
+    def measure(self, model: Callable, texts: list[Text], mask: Tensor) -> Tensor:
+        """A model's number at each response token, (B, T), in micro-batches and without gradients."""
+        parts = self.batches(texts, range(len(texts)))
+        with self.run.timed("reference") if model == self.reference.logprobs else nullcontext():
+            return infer(lambda part: [model([texts[i] for i in part], mask[part])], parts, len(texts), self.args)[0]
+
+    def record_policy(self, run: Run, ratio: Tensor, entropy: Tensor, mask: Tensor, is_clipped: Tensor) -> None:
+        """Means per token, however the loss weighs the tokens."""
+        terms = {"val/ratio": ratio, "policy/approxkl_avg": ratio.log() ** 2 / 2, "policy/clipfrac_avg": is_clipped}
+        if not run.is_updated:  # so the ratio differs from 1 only by rounding
+            terms["policy/logprob_gap"] = ratio.log().abs()
+            check_gap(run, terms["policy/logprob_gap"].sum() / mask.sum())
+        run.record(terms | {"policy/entropy_avg": entropy}, mask)
+
+    def summarise(self, run: Run, rollout: Any, prefix: str) -> dict:
+        """Means per response. Those of an evaluation are also written to samples.jsonl."""
+        if prefix == "objective":
+            run.examples = with_kl(rollout)[: self.examples]
+        else:
+            run.write("samples.jsonl", with_kl(rollout), show=4)
+        terms = self.terms(rollout) | ({} if prefix == "objective" else prompt_terms(rollout.samples))
+        return {f"{prefix}/{name}": x.float().mean().item() for name, x in terms.items()}
+
+    def terms(self, rollout: Any) -> dict[str, Tensor]:
+        return response_terms(rollout)
+
+
+def draw_episodes(rows: list[Prompt], copies: int, step: int, args: Args) -> list[Episode]:
+    """All that is random in an episode is a function of (seed, step, row), so a resumed run repeats it exactly."""
+    cut, shortest = getattr(args, "prompt_prefix_tokens", None), getattr(args, "min_response_length", None)
+    episodes, temperature = [], None if step else args.eval_temperature
+    for i, row in enumerate(rows):
+        generators = [np.random.default_rng([args.seed, 1, step, i * copies + copy]) for copy in range(copies)]
+        prefix = int(generators[0].integers(cut[0], cut[1] + 1)) if cut else None
+        limit = int(generators[0].integers(shortest or args.response_length, args.response_length + 1))
+        for generator in generators:
+            uniforms = 1 - generator.random(args.response_length, np.float32)
+            episodes.append(Episode(list(row.ids[:prefix]), limit, uniforms.tolist(), temperature))
+    return episodes
+
+
+def check_gap(run: Run, gap: Tensor) -> None:
+    """Where log-probs in sampling are not those of training, the ratio is wrong, and so is the gradient."""
+    is_exact = run.args.dtype == "float32" and not run.args.load_in_8bit
+    rounded_limit = 0.1 if has_adaptive_rope(run.models.policy.lm) else 1  # such a model can have a real gap
+    limit = 0.03 if is_exact else rounded_limit
+    problem = "this model's log-probs in sampling and in training differ by over"
+    is_too_wide, is_wide = sum_over_processes((gap.detach() > tensor([limit, 0.03])).float()).tolist()
+    with in_all_processes():
+        require(not is_too_wide, f"{problem} {limit}. With long RoPE, start anew with a lower --max_prompt_length")
+    if is_wide and not run.state.get("has_wide_gap"):
+        run.state["has_wide_gap"] = True
+        say(f"warning: {problem} 0.03. If that is rounding, --dtype float32 avoids it")
