@@ -28,6 +28,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import datasets
 import numpy as np
 import torch
 import transformers
@@ -373,7 +374,13 @@ def is_plain_turn(turn: Any) -> bool:
 
 def load_data(encode: Callable, args: Args) -> tuple[list[Row], list[Row]]:
     """Rows to train on, and rows to evaluate on: a `validation` split, or else about a tenth of the prompts."""
-    splits = read_splits(args)
+    with explained(f"cannot read {args.dataset_name}"):
+        if args.dataset_name.endswith(".jsonl"):  # `datasets` would guess the cells' types, and add a time to a date
+            with open(args.dataset_name, encoding="utf-8-sig") as file:
+                splits = {"train": [{**json.loads(line)} for line in file if line.strip()]}
+        else:
+            require(not os.path.exists(args.dataset_name), "this script reads only a .jsonl file or a Hub data set")
+            splits = datasets.load_dataset(args.dataset_name, args.dataset_config)
     rows = encode_split(splits, args.dataset_train_split, encode)
     prompts, apart = Counter(row.key for row in rows), []
     if args.eval_samples:
@@ -385,19 +392,8 @@ def load_data(encode: Callable, args: Args) -> tuple[list[Row], list[Row]]:
             rows, apart = [x for x in rows if x.key not in chosen], [x for x in rows if x.key in chosen]
             require(rows, "every prompt would be held out: give --eval_samples 0")
             print(f"{len(apart)} rows are held out from training. To train on all, give --eval_samples 0")
-    return rows, sorted(apart, key=lambda row: row.key)[: args.eval_samples]
-
-
-def read_splits(args: Args) -> Any:
-    name = args.dataset_name
-    with explained(f"cannot read {name}"):
-        if name.endswith(".jsonl"):  # `datasets` would guess the cells' types, and so add a time to a date
-            with open(name, encoding="utf-8-sig") as file:
-                return {"train": [{**json.loads(line)} for line in file if line.strip()]}
-        require(not os.path.exists(name), "this script reads only a .jsonl file or a Hub data set")
-        import datasets  # which takes a second
-
-        return datasets.load_dataset(name, args.dataset_config)
+    lowest = set(sorted({row.key for row in apart})[: args.eval_samples])
+    return rows, [row for row in apart if row.key in lowest][: args.eval_samples]
 
 
 def encode_split(splits: Any, split: str, encode: Callable) -> list[Row]:
@@ -438,7 +434,7 @@ def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, 0, epoch + 1]).permutation(size)
 
 
-# ---- Models and the device ----
+# ---- Models, the device and the run ----
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 MICRO_BATCH_TOKENS = 4096 if DEVICE.type == "cuda" else 512
@@ -479,9 +475,6 @@ def micro_batches(lengths: dict[int, int], budget: int | None) -> Iterator[list[
         size = max(1, (budget or MICRO_BATCH_TOKENS) // lengths[rows[0]])
         yield rows[:size]
         del rows[:size]
-
-
-# ---- The run: its steps and logs ----
 
 
 class Run:

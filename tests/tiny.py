@@ -295,6 +295,8 @@ def repeatable(metrics):
 
 def as_program(script, words, environment, prepare, plain):
     os.environ |= environment
+    for name in [name for name in sys.modules if name.startswith("rlhf_run")]:
+        del sys.modules[name]  # it reads torchrun's variables when it is imported
     path = str(ROOT / f"{script}.py")
     sys.argv = [path, *words] if plain else ["rlhf-run", path, *words]
     if prepare:

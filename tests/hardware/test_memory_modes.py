@@ -34,7 +34,7 @@ def modules():
     found = {}
 
     def note(module, _):
-        if type(module).__name__ in ("Policy", "RewardModel"):
+        if type(module).__name__.endswith(("Policy", "RewardModel", "PairScorer")):
             found[module] = None
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):

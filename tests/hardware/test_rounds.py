@@ -62,7 +62,7 @@ def test_rounds_pieces_and_growth_change_no_token_of_a_plain_loop(family, script
 @pytest.mark.parametrize("family", ["gpt2", "llama", *MORE])
 def test_a_round_is_sized_by_what_transformers_own_cache_holds(family, monkeypatch):
     folder, length = model(family, max_position_embeddings=1024), 900
-    monkeypatch.setattr(sampling, "SPARE", 0)
+    monkeypatch.setattr(rounds, "SPARE", 0)
     set_room(monkeypatch, 10**8)
     text = tiny.start_up("grpo", ROWS[:1], model_name_or_path=folder, response_length=length - 1).text
     cache = tiny.load(folder)(torch.ones(1, length, dtype=torch.long), use_cache=True).past_key_values

@@ -104,7 +104,7 @@ def wait_for_a_step(flags, is_alive):
 def test_sigterm_to_torchrun_leaves_a_checkpoint_and_one_line():
     flags = tiny.flags("sft", max_steps=100_000, save_steps=0)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "--nproc-per-node", "2", str(tiny.ROOT / "sft.py"), *tiny.argv(flags)]
+    command = [*launcher, "--nproc-per-node", "2", "-m", "rlhf_run", str(tiny.ROOT / "sft.py"), *tiny.argv(flags)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     wait_for_a_step(flags, lambda: process.poll() is None)
     process.terminate()
