@@ -4,6 +4,7 @@ import json
 import re
 from html.parser import HTMLParser
 from pathlib import Path
+from statistics import fmean
 
 import yaml
 
@@ -29,20 +30,25 @@ def folder(name, rows=({"step": 1, "y": 1},), files=None, **flags):
     return path
 
 
+def logged_mean(prompts):
+    return fmean(x for scores in prompts for x in scores if x is not None)
+
+
 def scored(name, after, before=None, prefix="p", files=None, **flags):
     """An RL run of two steps. `after` and `before` have a list of scores for each prompt."""
     samples = []
     for step, prompts in {0: before or [], 2: after}.items():
         for i, scores in enumerate(prompts):
             samples += [{"step": step, "prompt": f"{prefix}{i}", "response": "r", "score": x} for x in scores]
-    rows = [{"step": 1} | ({"initial/scores": 99} if before else {}), {"step": 2, "eval/scores": 99}]
+    rows = [{"step": 1} | ({"initial/scores": logged_mean(before)} if before else {})]
+    rows.append({"step": 2, "eval/scores": logged_mean(after)})
     path = folder(name, rows, files, **{"seed": 0} | flags)
     write_rows(path / "samples.jsonl", samples)
     return path
 
 
 def table(*folders, labels=()):
-    return sections(read_groups(folders, labels))
+    return [section for own in sections(read_groups(folders, labels)).values() for section in own]
 
 
 def cells(section):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from folders import Page, cells, folder, numbers, scored, table, write_rows
 
 import tiny
-from rlhf_report import read_run
+from rlhf_report import draw, read_groups, read_run
 from rlhf_report.command import Args, main
 
 MARKUP = '<script>alert(1)</script><img src="x"> &amp; {{ 7 * 7 }} $a_b_c$'
@@ -40,7 +41,7 @@ def test_each_scripts_run_ends_at_the_figure_that_it_logged():
         final = numbers(cells(table(run.folder)[0])[goal]["final"])[0]
         assert final == pytest.approx(run.metrics[-1][f"eval/{goal}"], abs=1e-3)
     page = Page(*(run.folder for run in runs))
-    assert "hello there" in page.text and "before training" in page.text and "in step 2" in page.text
+    assert "hello there" in page.text and "before training" in page.text
 
 
 def test_runs_of_earlier_releases_are_read_without_torch():
@@ -59,6 +60,48 @@ def test_a_figure_is_written_and_nothing_is_overwritten(kind, start):
     with refused("--output"):
         report("a", output=f"a.{kind}", y=("step",))
     assert written.startswith(start) and Path(f"a.{kind}").read_bytes() == written
+
+
+def test_a_second_report_replaces_the_first_page(capsys):
+    report(scored("first", [[1]]))
+    page = report(scored("second", [[2]]))
+    assert b"second" in page and b"<h4>first" not in page and "2.000" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", ["", "<!doctype html>\n<h1>Report</h1>\nMy own notes"])
+def test_another_page_is_kept_and_the_table_is_still_printed(text, capsys):
+    Path("report.html").write_text(text)
+    with refused("--output"):
+        report(scored("a", [[2]]))
+    assert Path("report.html").read_text() == text and "2.000" in capsys.readouterr().out
+
+
+def test_files_and_folders_that_are_no_runs_are_named_and_left_out(capsys):
+    scored("runs/a", [[2]])
+    Path("runs/notes.txt").write_text("")
+    Path("runs/data").mkdir()
+    report(*Path("runs").iterdir(), labels=("mine",))
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("notes.txt", "data", "mine", "2.000"))
+
+
+def test_names_are_not_broken_within_a_word():
+    name = "objective/reward_fn/the_answer_is_in_a_box_at_the_end"
+    run = folder("a", [{"step": 1, name: 1}])
+    assert draw(read_groups([run])).axes[0].get_ylabel().replace("/\n", "/") == name
+    style = next(text for text in Page(run).texts if "font:" in text)
+    assert not re.search("anywhere|break-all", style)  # either lets a table's column shrink to one letter
+    assert re.search(r"th:first-child \{[^}]*white-space: pre;", style)
+
+
+def test_dpos_responses_are_shown_beside_its_pairs_and_change_no_figure():
+    rows = [{"step": 1, "initial/accuracy": 0.5}, {"step": 2, "eval/accuracy": 0.75, "eval/margin": 1}]
+    without = table(folder("a", rows))[0]
+    samples = [{"step": step, "prompt": "why?", "response": f"because {step}"} for step in (0, 2) for _ in range(6)]
+    pair = {"step": 2, "chosen": "good", "chosen_score": 1, "rejected": "bad", "rejected_score": 0}
+    write_rows("a/samples.jsonl", [*samples, pair])
+    assert (table("a")[0].rows, table("a")[0].about) == (without.rows, without.about)
+    assert {"why?", "because 0", "because 2", "good", "bad"} <= set(Page("a").texts)
 
 
 def test_users_text_stays_text_in_the_page_and_the_terminal(capsys):
@@ -87,7 +130,7 @@ def test_the_page_shows_the_flags_and_code_that_differ():
     folder("b", files=files | {"modeling_x.py": "y\n"}, beta=2, lam=7)
     texts = Page("a", "b").texts
     changes = [text for text in texts if text[0] in "+-"]
-    assert changes == ["-old", "+new", "-one", "+two", "-two", "+three"]
+    assert changes == ["-one", "+two", "-one", "+three", "-old", "+new"]
     assert texts[texts.index("beta") :][:3] == ["beta", "1", "2"] and "lam" not in texts
 
 
@@ -111,18 +154,19 @@ def test_the_page_shows_a_bounded_number_of_samples_with_both_ends_of_a_long_one
 
 
 def test_an_evaluation_that_is_still_being_written_is_passed_over():
-    run = scored("a", [[2], [4]], [[0], [0]], total_episodes=40, batch_size=4)
+    run = scored("a", [[2], [4]], [[0], [0]], total_episodes=40, batch_size=4, eval_steps=2)
     with open(run / "metrics.jsonl", "a") as metrics, open(run / "samples.jsonl", "a") as samples:
         metrics.write('{"step": 3}\n{"step": 4, "eval/sco')
         samples.write('{"step": 4, "prompt": "p0", "score": 9}\n{"step": 4, "pro')
     (section,) = table(run)
-    assert cells(section)["scores"]["final"] == "3.000 ± 1.000" and "3 of 10 steps" in section.notes[0]
+    assert cells(section)["scores"] == {"start": "0.000 ± 0.000"} and "3 of 10 steps" in section.notes[0]
+    assert "at step 2" in Page(run).texts
 
 
 def test_a_seed_that_has_only_begun_is_named(capsys):
     Page(scored("a", [[2], [4]]), folder("b", [], seed=1), y=())
     printed = capsys.readouterr().out
-    assert "b has finished no step" in printed and "3.000 ± 1.000 (1 of 2 runs)" in printed
+    assert "b has not finished" in printed and "3.000 ± 1.000 (1 of 2 runs)" in printed
 
 
 @pytest.mark.parametrize("end", ["", "\n", "\n\n", '\n{"step": 3, "y'])
@@ -133,7 +177,7 @@ def test_blank_lines_and_a_half_written_last_line_are_passed_over(end):
 
 def test_a_key_that_one_run_lacks_is_named(capsys):
     report(folder("has"), folder("lacks", [{"step": 1, "y": None}]), y=("y",))
-    assert capsys.readouterr().out.startswith("lacks did not log y")
+    assert "lacks did not log y" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

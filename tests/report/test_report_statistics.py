@@ -3,13 +3,13 @@
 import math
 import random
 from itertools import combinations
-from statistics import mean, stdev
+from statistics import mean, pstdev, stdev
 
 import numpy as np
 import pytest
 from folders import cells, folder, numbers, scored, table, write_rows
 
-from rlhf_report import stats
+from rlhf_report import draw, read_groups, stats
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,6 @@ def row(name, *folders):
 
 
 def test_the_error_is_that_of_the_prompts_means():
-    assert stats.mean_over_prompts({"a": 1, "b": 0, "c": 0.5, "d": 0.5}).error == pytest.approx(0.2041, abs=5e-5)
     assert row("scores", scored("a", [[1, 1], [0, 0], [1, 0], [0, 1]])) == {"final": "0.500 ± 0.204"}
 
 
@@ -61,11 +60,16 @@ def test_an_accuracys_interval_counts_the_pairs_from_an_earlier_error():
     assert row("95% over prompts", run)["final"] == "0.510 to 1.000" and row("accuracy", run)["final"] == "1.000"
 
 
-def test_runs_that_only_evaluate_are_compared_pair_by_pair():
-    for name, gaps in {"a": [1, -1, 0, 1], "b": [1, 1, 0, 1]}.items():
-        pairs = [{"step": 0, "chosen": i, "chosen_score": x, "rejected_score": 0} for i, x in enumerate(gaps)]
-        write_rows(folder(name, [{"step": 0, "eval/accuracy": 99}]) / "samples.jsonl", pairs)
-    assert row("accuracy", "a", "b") == {"final": "0.875 ± 0.125", "against the baseline": "+0.250 ± 0.250"}
+def test_pairs_of_one_prompt_do_not_count_as_independent():
+    wins = [25, 25, 22, 20, 12, 8, 3, 0]  # of each prompt's 25 pairs
+    error = pstdev(x / 25 for x in wins) / math.sqrt(8)
+    run = folder("a", [{"step": 0, "eval/accuracy": sum(wins) / 200, "eval/accuracy_stderr": error}])
+    gaps = [1 if i < won else -1 for won in wins for i in range(25)]
+    pairs = [{"step": 0, "chosen": i, "chosen_score": x, "rejected_score": 0} for i, x in enumerate(gaps)]
+    write_rows(run / "samples.jsonl", pairs)
+    assert row("accuracy", run)["final"] == f"0.575 ± {error:.3f}"
+    low, high = numbers(row("95% over prompts", run)["final"])
+    assert high - low > 3 * error
 
 
 def test_the_change_is_paired_by_prompt():
@@ -75,12 +79,34 @@ def test_the_change_is_paired_by_prompt():
 
 def test_an_unscored_response_counts_for_nothing():
     found = row("scores", scored("a", [[8, None], [None, None], [2, 4]], [[7, 7], [0, 0], [1, 1]]))
-    assert (found["final"], found["change"]) == ("5.500 ± 2.500", "+1.500 ± 0.500")
+    assert found["final"] == "4.667 ± 2.222"  # the prompts' sums are 10/3 off each way, among 3 scores: √2 · √2 · 10/9
+
+
+def test_the_table_and_both_curves_agree_where_prompts_repeat():
+    run = scored("a", [[1, 1, 1, 0, 1, 1], [0, 0], [0, 1]])
+    by_step, by_k = (panel.lines[-1] for panel in draw(read_groups([run]), ["eval/scores", "pass@k"]).axes)
+    assert numbers(row("scores", run)["final"])[0] == by_step.get_ydata()[-1] == 0.6
+    assert by_k.get_ydata()[0] == pytest.approx(0.6)
+
+
+def test_pass_at_k_keeps_the_prompts_that_have_an_unscored_response():
+    run = scored("a", [[1] + [0] * 6 + [None]] * 14 + [[0] * 7 + [None]] * 6 + [[None] * 8])
+    (section,) = table(run)
+    assert numbers(cells(section)["pass@8"]["final"]) == pytest.approx([0.7, math.sqrt(0.21 / 19)], abs=1e-3)
+    assert "20 × 8" in section.about
+
+
+def test_the_best_of_more_responses_is_never_lower():
+    run = scored("a", [[9, 9, 8, None, None, None, None, None], [1, 0] * 4, [0] * 7 + [None]])
+    found = cells(table(run)[0])
+    values = [numbers(found[name]["final"])[0] for name in ("scores", "best of 4", "best of 8")]
+    curve = list(draw(read_groups([run]), ["best_of_k"]).axes[0].lines[0].get_ydata())
+    assert values == sorted(values) and curve == sorted(curve) and len(curve) == 4
 
 
 def test_a_part_counts_only_the_rows_of_its_task_and_text_is_no_figure():
     parts = [{"reward_fn/math": x, "extra/true": 2, "extra/why": "because"} for x in (1, 0, None)]
-    run = folder("a", [{"step": 0, "eval/reward_fn/math": 99, "eval/extra/true": 99, "eval/extra/why": None}])
+    run = folder("a", [{"step": 0, "eval/reward_fn/math": 0.5, "eval/extra/true": 2, "eval/extra/why": None}])
     write_rows(run / "samples.jsonl", [{"step": 0, "prompt": i, **x} for i, x in enumerate(parts)])
     expected = {"reward_fn/math": {"final": "0.500 ± 0.500"}, "extra/true": {"final": "2.000 ± 0.000"}}
     assert cells(table(run)[0]) == expected
@@ -146,6 +172,19 @@ def test_a_variant_is_compared_by_prompt_and_by_seed():
 )
 def test_the_verdict_claims_no_more_than_the_seeds_show(gains, words):
     assert experiment(gains)[0].verdict[0].startswith(words)
+
+
+def test_groups_are_paired_on_the_seeds_that_they_share():
+    runs = [scored(f"a{seed}", [[10 * seed], [10 * seed]], seed=seed, beta=0) for seed in (1, 2, 3)]
+    runs += [scored(f"b{seed}", [[10.1 * seed]] * 2, seed=seed, beta=1) for seed in (1, 2)]
+    assert row("scores", *runs)["against the baseline"] == "+0.150 ± 0.050"
+    assert "+0.100 in seed 1, +0.200 in seed 2" in table(*runs)[1].verdict[1]
+
+
+def test_one_shared_seed_does_not_displace_the_others():
+    runs = [scored(f"a{seed}", [[x], [x]], seed=seed, beta=0) for seed, x in {0: 0, 1: 6}.items()]
+    runs += [scored(f"b{seed}", [[x], [x]], seed=seed, beta=1) for seed, x in {1: 0, 2: 8}.items()]
+    assert row("scores", *runs)["against the baseline"] == "+1.000 ± 5.000"
 
 
 def test_groups_with_other_seeds_and_prompts_are_compared_unpaired():

@@ -21,9 +21,9 @@ from rlhf_report.text import as_text
 @dataclass
 class Args:
     runs: tyro.conf.Positional[tuple[Path, ...]]
-    """Run folders. Those whose code and flags differ only in the seed are a group. The first group is the baseline."""
+    """Run folders. Those whose code and flags differ only in the seed are a group. A script's first is its baseline."""
     output: Path = Path("report.html")
-    """A new file: .html for the page, or .png, .svg or .pdf for the figure alone."""
+    """.html for the page, or .png, .svg or .pdf for the figure alone. Only an earlier page is ever replaced."""
     x: str = "step"
     """The metric on the x axis."""
     y: tuple[str, ...] = ()
@@ -38,24 +38,30 @@ def report(args: Args) -> None:
     kind = args.output.suffix.lower().removeprefix(".")
     if kind not in ("html", "png", "svg", "pdf"):
         raise ReportError("--output must end in .html, .png, .svg or .pdf")
-    if args.output.exists():
-        raise ReportError(f"{args.output} exists: delete it, or choose another --output")
     if not args.output.parent.is_dir():
         raise ReportError(f"there is no folder {args.output.parent}: make it, or choose another --output")
     if not args.runs:
         raise ReportError("give at least one run's folder, before the flags")
 
-    groups = read_groups(args.runs, args.labels)
-    table, image = sections(groups), io.BytesIO()
+    strays = [path for path in args.runs if path.exists() and not (path / "metrics.jsonl").exists()]
+    groups = read_groups([path for path in args.runs if path not in strays] or args.runs, args.labels)
+    for path in strays:
+        print(one_line(f"{path} has no metrics.jsonl, so it is left out"))
+    table = sections(groups)
+    print(as_text(table))
+
+    is_earlier_page = kind == "html" and page.is_ours(args.output)
+    if args.output.exists() and not is_earlier_page:
+        raise ReportError(f"{args.output} exists: delete it, or choose another --output")
+    image = io.BytesIO()
     draw(groups, args.y, args.x, args.smooth).savefig(image, format="png" if kind == "html" else kind)
     content = page.render(groups, table, image.getvalue()).encode() if kind == "html" else image.getvalue()
-    with args.output.open("xb") as file:
+    with args.output.open("wb" if is_earlier_page else "xb") as file:
         file.write(content)
 
     for run in (run for group in groups for run in group.runs if run.metrics):
         if missing := [name for name in (args.x, *args.y) if not has_panel(run, name)]:
             print(one_line(f"{run.folder} did not log {', '.join(missing)}, so it has no curve there"))
-    print(as_text(table))
     print(one_line(f"Wrote {args.output}"))
 
 

@@ -5,13 +5,12 @@ import re
 import textwrap
 from collections.abc import Sequence
 from functools import reduce
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from rlhf_report.groups import Group
-from rlhf_report.measures import best_by_prompt, is_pass_or_fail, responses_per_prompt, values_by_prompt
+from rlhf_report.groups import Group, by_script
+from rlhf_report.measures import is_pass_or_fail, mean_best, responses_per_prompt, values_by_prompt
 from rlhf_report.runs import ReportError, Run, is_number, one_line
 
 try:
@@ -35,16 +34,16 @@ MAX_DEFAULT_PANELS = 15
 
 def has_panel(run: Run, name: str) -> bool:
     if match := AGAINST_K.fullmatch(name):
-        return responses_per_prompt(run) > 1 and bool(values_by_prompt(run.final_samples, match[1] or "score"))
+        samples = run.first_samples + run.final_samples
+        return responses_per_prompt(run) > 1 and bool(values_by_prompt(samples, match[1] or "score"))
     return name in run.logged
 
 
 def default_panels(groups: Sequence[Group]) -> list[str]:
     runs = [run for group in groups for run in group.runs]
     logged = sorted({name for run in runs for name in run.logged})
-    names = [name for group in groups for name in USEFUL[group.goal]]
-    names += [name for name in logged if name.startswith(("objective/reward_fn/", "objective/extra/"))]
-    names = [name for name in dict.fromkeys(names) if any(has_panel(run, name) for run in runs)]
+    parts = [name for name in logged if name.startswith(("objective/reward_fn/", "objective/extra/"))]
+    names = [name for name in USEFUL[groups[0].goal] + parts if any(has_panel(run, name) for run in runs)]
     if not names:  # a run that only evaluates after RL, or some other program's
         names = [name for name in logged if name not in ("step", "episode", "elapsed")]
     return names[:MAX_DEFAULT_PANELS]
@@ -66,10 +65,8 @@ def smoothed(points: np.ndarray, window: int) -> np.ndarray:
 
 def curve_against_k(samples: list[dict], field: str, most: int) -> np.ndarray:
     """(3, points), like `curve`, at the powers of two and at `most`."""
-    points = []
-    for k in sorted({2**power for power in range(most.bit_length())} | {most}):
-        if values := best_by_prompt(samples, field, k):
-            points.append((k, k, fmean(values.values())))
+    ks = sorted({2**power for power in range(most.bit_length())} | {most})
+    points = [(k, k, mean.value) for k in ks if (mean := mean_best(samples, field, k))]
     return np.array(points, dtype=float).reshape(-1, 3).T
 
 
@@ -103,26 +100,26 @@ def style_of(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "linestyle": LINE_STYLES[index // 10 % len(LINE_STYLES)]}
 
 
-def draw_metric(panel: Axes, groups: Sequence[Group], x: str, y: str, smooth: int | None) -> None:
-    curves = [[curve(run.metrics, x, y) for run in group.runs] for group in groups]
+def draw_metric(panel: Axes, groups: dict[int, Group], x: str, y: str, smooth: int | None) -> None:
+    curves = [[curve(run.metrics, x, y) for run in group.runs] for group in groups.values()]
     longest = max(points.shape[1] for seeds in curves for points in seeds)
     window = smooth or max(1, longest // 100)  # unsmoothed, one long curve would hide the others
-    for i, seeds in enumerate(curves):
+    for i, seeds in zip(groups, curves):
         draw_seeds(panel, [smoothed(points, window) for points in seeds], **style_of(i))
     remark = f" (means of {window} points)" if longest > 2 * window > 2 else ""
-    panel.set(xlabel=one_line(x) + remark, ylabel=textwrap.fill(one_line(y), 32))
+    panel.set(xlabel=one_line(x) + remark, ylabel=one_line(y).replace("/", "/\n" if len(y) > 32 else "/"))
     panel.locator_params(axis="x", integer=x == "step", nbins=5, min_n_ticks=1)
 
 
-def draw_against_k(panel: Axes, groups: Sequence[Group], field: str) -> None:
-    for i, group in enumerate(groups):
+def draw_against_k(panel: Axes, groups: dict[int, Group], field: str) -> None:
+    for i, group in groups.items():
         runs = [run for run in group.runs if responses_per_prompt(run) > 1]
         most = min(map(responses_per_prompt, runs), default=1)
         before = [curve_against_k(run.first_samples, field, most) for run in runs]
         after = [curve_against_k(run.final_samples, field, most) for run in runs]
         draw_seeds(panel, before, **style_of(i) | {"linestyle": (0, (2, 2))})
         draw_seeds(panel, after, **style_of(i))
-    all_runs = [run for group in groups for run in group.runs]
+    all_runs = [run for group in groups.values() for run in group.runs]
     name = "pass@k" if is_pass_or_fail(all_runs, field) else "best of k"
     panel.set_xscale("log", base=2)
     panel.xaxis.set_major_formatter("{x:g}")
@@ -150,11 +147,14 @@ def draw(groups: Sequence[Group], y: Sequence[str] = (), x: str = "step", smooth
     """A panel for each name in `y`, against the metric `x`. The panels are the figure's `axes`, in that order.
 
     `pass@k`, or `best_of_k`, is a panel of that figure against k, before and after training. `pass@k:reward_fn/right`
-    is the same for a part of the score, or for any other number in the samples.
+    is the same for a part of the score, or for any other number in the samples. Without `y`, each script has its own
+    panels.
     """
     if smooth is not None and smooth < 1:
         raise ReportError("--smooth must be at least 1")
-    y = y or default_panels(groups)
+    parts = {"": list(groups)} if y else by_script(groups)
+    panels = [(script, name) for script, part in parts.items() for name in y or default_panels(part)]
+    y = [name for _, name in panels]
     check_names(groups, x, y)
     columns = 2 if len(y) == 4 else min(3, len(y))
     rows = math.ceil(len(y) / columns)
@@ -167,13 +167,14 @@ def draw(groups: Sequence[Group], y: Sequence[str] = (), x: str = "step", smooth
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):  # a $ in a label is text
         figure = Figure(figsize=(width, 0.6 + 2.6 * rows + legend_height), dpi=130, layout="constrained")
         grid = figure.add_gridspec(rows, columns, wspace=0.06, hspace=0.04)
-        for i, name in enumerate(y):
-            panel = figure.add_subplot(grid[i])
+        for place, (script, name) in enumerate(panels):
+            panel = figure.add_subplot(grid[place], title=script if len(parts) > 1 else "")
             panel.grid(alpha=0.3)
+            shown = {i: group for i, group in enumerate(groups) if group in parts[script]}  # by the number of its style
             if match := AGAINST_K.fullmatch(name):
-                draw_against_k(panel, groups, match[1] or "score")
+                draw_against_k(panel, shown, match[1] or "score")
             else:
-                draw_metric(panel, groups, x, name, smooth)
+                draw_metric(panel, shown, x, name, smooth)
         lines = [Line2D([], [], **style_of(i)) for i in range(len(groups))]
         figure.legend(lines, labels, loc="outside upper center", ncols=legend_columns, frameon=False)
     return figure

@@ -12,6 +12,7 @@ from rlhf_report.runs import ReportError, Run, read_run
 IGNORED = {"seed", "output_dir", "config", "resume", "save_steps", "export_steps", "dataset_num_proc"}
 IGNORED |= {"report_to", "push_to_hub", "hub_model_id"}
 MAX_FLAGS_IN_LABEL = 3
+GOALS = {"ppo": "scores", "grpo": "scores", "RL": "scores", "dpo": "accuracy", "reward_model": "accuracy"}
 
 
 @dataclass
@@ -20,20 +21,21 @@ class Group:
     runs: list[Run]
 
     @property
-    def logged(self) -> set[str]:
-        return {name for run in self.runs for name in run.logged}
+    def script(self) -> str:
+        return next((run.script for run in self.runs if run.script), "")
 
     @property
     def goal(self) -> str:
-        """What the script is judged by: `scores` after RL, `accuracy` on pairs, and `loss` after SFT."""
-        names = {name.partition("/")[2] for name in self.logged}
-        return next((goal for goal in ("scores", "accuracy") if goal in names), "loss")
+        """The held-out figure that the script is judged by."""
+        return GOALS.get(self.script, "loss")
 
 
-def baseline_of(group: Group, groups: Sequence[Group]) -> Group | None:
-    """The first group with the same goal, unless that is the group itself."""
-    first = next(other for other in groups if other.goal == group.goal)
-    return None if first is group else first
+def by_script(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """The groups that can be compared, under their script's name. PPO and GRPO go together: they raise one score."""
+    parts: dict[str, list[Group]] = {}
+    for group in groups:
+        parts.setdefault("RL" if group.goal == "scores" else group.script, []).append(group)
+    return {" and ".join(distinct(group.script for group in part)) or "other": part for part in parts.values()}
 
 
 def without_seed(run: Run, flag: str) -> Any:

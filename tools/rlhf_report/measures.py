@@ -1,23 +1,16 @@
-"""One run's figures, at the start and at its last evaluation: by prompt if its samples allow, else as logged."""
+"""One run's figures, before and after training. A logged figure is shown as logged: the samples give its error."""
 
 import re
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import replace
 
 from rlhf_report.runs import Run, by_prompt, is_number, step_of
-from rlhf_report.stats import Mean, best_of_k, mean_over_prompts, subtract, win_rate
+from rlhf_report.stats import Mean, best_of_k, mean_over_prompts, win_rate
 
 # The table's figures, in its order. `extra/.*` and the like stand for any that a run has.
 SHOWN = ["scores", "accuracy", "loss", "perplexity", "margin", "longer_wins", "reward_model_score", "reward_fn/.*"]
 SHOWN += ["extra/.*", "unscored", "kl", "response_length", "stop_rate"]
 IN_SAMPLES = {"scores": "score", "response_length": "length", "stop_rate": "stopped"}  # other names are the same
-
-
-@dataclass
-class Measure:
-    start: Mean | None = None
-    final: Mean | None = None
-    change: Mean | None = None
+Measure = tuple[Mean | None, Mean | None]  # at the start, and at the end of a finished run
 
 
 def values_by_prompt(samples: list[dict], field: str) -> dict[str, list[float]]:
@@ -30,7 +23,7 @@ def values_by_prompt(samples: list[dict], field: str) -> dict[str, list[float]]:
 
 
 def responses_per_prompt(run: Run) -> int:
-    return min(map(len, by_prompt(run.final_samples).values()), default=0)
+    return min(map(len, by_prompt(run.final_samples or run.first_samples).values()), default=0)
 
 
 def is_pass_or_fail(runs: list[Run], field: str = "score") -> bool:
@@ -39,81 +32,56 @@ def is_pass_or_fail(runs: list[Run], field: str = "score") -> bool:
 
 
 def best_by_prompt(samples: list[dict], field: str, k: int) -> dict[str, float]:
-    """With k = 1 this is each prompt's mean."""
-    return {prompt: best_of_k(x, k) for prompt, x in values_by_prompt(samples, field).items() if len(x) >= k}
+    """A prompt with fewer than k numbers gives the best that it has, so that every k has the same prompts."""
+    return {prompt: best_of_k(x, min(k, len(x))) for prompt, x in values_by_prompt(samples, field).items()}
 
 
-def mean_or_none(values: dict[str, float]) -> Mean | None:
-    return mean_over_prompts(values) if values else None
+def mean_of(values: dict[str, float], samples: list[dict], field: str) -> Mean | None:
+    """A prompt counts once for each response that has a number, as it does in the logged mean."""
+    weights = {prompt: len(x) for prompt, x in values_by_prompt(samples, field).items()}
+    return mean_over_prompts(values, weights) if values else None
 
 
-def from_samples(run: Run, field: str, k: int = 1) -> Measure:
-    start = best_by_prompt(run.first_samples, field, k)
-    final = best_by_prompt(run.final_samples, field, k)
-    changes = {prompt: x - start[prompt] for prompt, x in final.items() if prompt in start}
-    return Measure(mean_or_none(start), mean_or_none(final), mean_or_none(changes))
+def mean_best(samples: list[dict], field: str, k: int) -> Mean | None:
+    return mean_of(best_by_prompt(samples, field, k), samples, field)
 
 
-def wins_over_start(run: Run) -> Measure:
+def wins_over_start(run: Run) -> Mean | None:
     old, new = values_by_prompt(run.first_samples, "score"), values_by_prompt(run.final_samples, "score")
     rates = {prompt: win_rate(x, old[prompt]) for prompt, x in new.items() if prompt in old}
-    return Measure(final=mean_or_none(rates))
+    return mean_of(rates, run.final_samples, "score")
 
 
-def pair_wins(run: Run) -> dict[str, float]:
-    """Whether each chosen text scores higher. Only a run that does not train writes all of its pairs."""
-    wins: dict[str, list[float]] = {}
-    for pair in run.final_samples if run.last_step == 0 else []:
-        chosen, rejected = pair.get("chosen_score"), pair.get("rejected_score")
-        if is_number(chosen) and is_number(rejected):
-            wins.setdefault(str((pair.get("chosen"), pair.get("rejected"))), []).append(win_rate([chosen], [rejected]))
-    return {texts: fmean(x) for texts, x in wins.items()}
-
-
-def count_pairs(run: Run) -> int:
-    """The scripts do not log it, but it follows from an accuracy and its error, √(p (1 - p) / n). 0 if not known."""
-    for row in run.evaluations:
+def count_pairs(rows: list[dict]) -> int:
+    """How many independent pairs would give the logged error of an accuracy, √(p (1 - p) / n). 0 if not known."""
+    for row in rows:
         p, error = row.get("eval/accuracy"), row.get("eval/accuracy_stderr")
         if is_number(p) and is_number(error) and error > 0:
             return round(p * (1 - p) / error**2)
     return 0
 
 
-def from_metrics(run: Run, name: str, first: dict, last: dict, group: str) -> Measure:
-    """A logged error is one share, named for the group and step: seeds do not shrink it, and nothing pairs with it."""
-    count = count_pairs(run) if name == "eval/accuracy" else 0
-
-    def read(row: dict) -> Mean | None:
-        error = row.get(f"{name}_stderr")
-        shares = {f"{group} {'start' if row is first else 'final'}": error} if is_number(error) and error else {}
-        return Mean(float(row[name]), shares, count) if is_number(row.get(name)) else None
-
-    start, final = read(first), read(last)
-    return Measure(start, final, subtract(final, start) if start and final else None)
-
-
-def shown_names(names: set[str]) -> list[str]:
-    return [name for pattern in SHOWN for name in sorted(names) if re.fullmatch(pattern, name, re.DOTALL)]
+def logged_mean(run: Run, name: str, row: dict, samples: list[dict], key: str) -> Mean | None:
+    """Without samples, a logged error is one share under `key`. Seeds do not shrink it, and nothing pairs with it."""
+    if not is_number(row.get(name)):
+        return None
+    field = name.removeprefix("eval/")
+    if sampled := mean_best(samples, IN_SAMPLES.get(field, field), 1):
+        return replace(sampled, value=float(row[name]))
+    error = row.get(f"{name}_stderr")
+    count = count_pairs([row, *run.evaluations]) if name == "eval/accuracy" else 0
+    return Mean(float(row[name]), {key: error} if is_number(error) and error else {}, count)
 
 
-def held_out_measures(run: Run, group: str) -> dict[str, Measure]:
-    first, last = run.evaluations[0], run.evaluations[-1]
-    if step_of(first) > 0 or first is last:
-        first = {}
+def logged_measures(run: Run, prefix: str, label: str) -> dict[str, Measure]:
+    """From the run's first and last step. Held-out figures, whose prefix is `eval/`, are named without it."""
+    has_start = len(run.metrics) > 1 and (prefix != "eval/" or step_of(run.metrics[0]) == 0)
+    first = run.metrics[0] if has_start else {}
+    last = run.metrics[-1] if run.is_finished else {}
     measures = {}
-    for name in shown_names({name.removeprefix("eval/") for name in run.logged if name.startswith("eval/")}):
-        measure = from_samples(run, IN_SAMPLES.get(name, name))
-        if name == "accuracy":
-            measure = Measure(final=mean_or_none(pair_wins(run)))
-        measures[name] = measure if measure.final else from_metrics(run, f"eval/{name}", first, last, group)
-    return measures
-
-
-def training_measures(run: Run, group: str) -> dict[str, Measure]:
-    """For a run without an evaluation: its first and its last batch, under their whole names."""
-    first = run.metrics[0] if len(run.metrics) > 1 else {}
-    measures = {}
-    for prefix in ("objective/", "train/"):
-        for name in shown_names({name.removeprefix(prefix) for name in run.logged if name.startswith(prefix)}):
-            measures[prefix + name] = from_metrics(run, prefix + name, first, run.metrics[-1], group)
+    for pattern in SHOWN:
+        for name in sorted(name for name in run.logged if re.fullmatch(prefix + pattern, name, re.DOTALL)):
+            start = logged_mean(run, name, first, run.first_samples, f"{label} start")
+            final = logged_mean(run, name, last, run.final_samples, f"{label} final")
+            measures[name.removeprefix("eval/")] = start, final
     return measures

@@ -11,7 +11,10 @@ from typing import Any, TypeGuard
 
 import yaml
 
-CODE_FILE = re.compile(r"(script|reward_fn|preprocess|tool_fn)(_after_\d+)?\.py")
+SCRIPT_LINE = re.compile(r'^SCRIPT = "(\w+)"', re.MULTILINE)
+# Early releases kept no copy of the script. The first of these flags or metrics that a run has tells which it was.
+MARKS = {"vf_coef": "ppo", "group_size": "grpo", "scores": "RL", "margin": "dpo", "accuracy": "reward_model"}
+MARKS |= {"perplexity": "sft"}
 LEADING_STEP = re.compile(rb'\{"step": (\d+),')
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -47,6 +50,14 @@ class Run:
         return {name for name in names if any(is_number(row.get(name)) for row in self.metrics)}
 
     @cached_property
+    def script(self) -> str:
+        """The name of the script that was run or copied. It is empty if the folder does not tell."""
+        if match := SCRIPT_LINE.search(self.code.get("script.py", "")):
+            return match[1]
+        names = {*self.flags, *(name.partition("/")[2] for name in self.logged)}
+        return next((script for mark, script in MARKS.items() if mark in names), "")
+
+    @cached_property
     def evaluations(self) -> list[dict]:
         return [row for row in self.metrics if any(name.startswith("eval/") for name in row)]
 
@@ -59,18 +70,42 @@ class Run:
         """A step's samples are written before its metrics, so those of this step are complete."""
         return step_of(self.evaluations[-1]) if self.evaluations else 0
 
+    @property
+    def planned_steps(self) -> int:
+        """0 if the flags do not tell, as when they count epochs."""
+        episodes, batch_size = self.flags.get("total_episodes"), self.flags.get("batch_size")
+        if isinstance(episodes, int) and isinstance(batch_size, int) and batch_size > 0:
+            return math.ceil(episodes / batch_size)
+        steps = self.flags.get("max_steps")
+        return steps if isinstance(steps, int) else 0
+
+    @cached_property
+    def is_finished(self) -> bool:
+        """A run that ends, even by a `break`, evaluates its last step and then saves its model in its folder."""
+        if not self.metrics or (self.evaluations and self.evaluated_step < self.last_step):
+            return False
+        if self.last_step == 0 or 0 < self.planned_steps <= self.last_step:
+            return True
+        every = self.flags.get("eval_steps")
+        if not isinstance(every, int):  # the folder is another program's
+            return not self.planned_steps
+        if self.evaluations and (every == 0 or self.last_step % every):  # only the end explains this evaluation
+            return True
+        logged_at = (self.folder / "metrics.jsonl").stat().st_mtime  # an older model is from before a resume
+        return any(path.stat().st_mtime >= logged_at for path in self.folder.glob("model*.safetensors"))
+
     @cached_property
     def samples(self) -> dict[int, list[dict]]:
         return read_samples(self.folder / "samples.jsonl", self.evaluated_step)
 
     @property
     def first_samples(self) -> list[dict]:
-        """Those from before training, if there is a later evaluation to set them against."""
-        return self.samples.get(0, []) if self.evaluated_step else []
+        """Those from before training, in a run that trains."""
+        return self.samples.get(0, []) if self.last_step else []
 
     @property
     def final_samples(self) -> list[dict]:
-        return self.samples.get(self.evaluated_step, []) if self.evaluations else []
+        return self.samples.get(self.last_step, []) if self.is_finished else []
 
 
 def step_of(row: dict) -> int:
@@ -147,12 +182,19 @@ def read_flags(path: Path) -> dict[str, Any]:
     return {str(flag): value for flag, value in flags.items()}
 
 
+def code_name(file: str) -> str:
+    """`script` for script.py, and for the script_after_0000012.py that a resume keeps of an edit."""
+    return re.sub(r"(_after_\d+)?\.py$", "", file)
+
+
 def read_run(folder: Path | str) -> Run:
     folder = Path(folder)
     if not (folder / "metrics.jsonl").is_file():
         inside = sorted(folder.glob("*/metrics.jsonl"))
         example = f", such as {inside[0].parent}" if inside else ""
         raise ReportError(f"{folder} has no metrics.jsonl: give a run's --output_dir{example}")
-    copies = [path for path in sorted(folder.iterdir()) if CODE_FILE.fullmatch(path.name)]
+    flags = read_flags(folder / "args.yaml")
+    kept = {"script", "reward_fn", "preprocess", "tool_fn", *flags}  # a hook's copy is named for its flag
+    copies = [path for path in sorted(folder.glob("*.py")) if code_name(path.name) in kept]
     code = {path.name: path.read_text(encoding="utf-8-sig", errors="backslashreplace") for path in copies}
-    return Run(folder, read_flags(folder / "args.yaml"), code, with_start(read_rows(folder / "metrics.jsonl")))
+    return Run(folder, flags, code, with_start(read_rows(folder / "metrics.jsonl")))

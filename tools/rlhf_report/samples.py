@@ -28,14 +28,6 @@ class Card:
     columns: dict[str, list[Response]]  # by title
 
 
-@dataclass
-class Samples:
-    label: str
-    folder: str
-    held_out: list[Card]
-    training: list[Card]
-
-
 def shortened(value: object, limit: int) -> str:
     """A response's end often has its answer, so the middle is left out."""
     text = str(value)
@@ -78,9 +70,11 @@ def pair_card(pair: dict, step: int) -> Card:
 
 
 def held_out_cards(run: Run) -> list[Card]:
-    step, before = run.evaluated_step, by_prompt(run.first_samples)
-    cards = [pair_card(sample, step) for sample in run.final_samples[:MAX_PROMPTS] if "chosen" in sample]
-    for prompt, samples in list(by_prompt(run.final_samples).items())[:MAX_PROMPTS]:
+    """DPO's samples are of two kinds: scored pairs, and responses to a prompt."""
+    step, before = run.evaluated_step, by_prompt(run.first_samples if run.evaluated_step else [])
+    latest = run.samples.get(step, []) if run.evaluations else []
+    cards = [pair_card(sample, step) for sample in latest if "chosen" in sample][:MAX_PROMPTS]
+    for prompt, samples in list(by_prompt(latest).items())[:MAX_PROMPTS]:
         columns = {"before training": responses(before.get(prompt, []), MAX_RESPONSES)}
         columns[f"at step {step}"] = responses(samples, MAX_RESPONSES)
         cards.append(card(samples[0], columns))
@@ -101,9 +95,10 @@ def training_cards(run: Run) -> list[Card]:
     return cards
 
 
-def samples_of(group: Group) -> Samples | None:
+def samples_of(group: Group) -> tuple[str, str, dict[str, list[Card]]] | None:
+    """The group's label, and the folder and cards of its first run that has any."""
     for run in group.runs:
-        held_out, training = held_out_cards(run), training_cards(run)
-        if held_out or training:
-            return Samples(group.label, str(run.folder), held_out, training)
+        cards = {"Held out": held_out_cards(run), "In training": training_cards(run)}
+        if any(cards.values()):
+            return group.label, str(run.folder), cards
     return None

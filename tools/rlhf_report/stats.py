@@ -51,12 +51,12 @@ class Mean:
         return math.hypot(*self.shares.values()) if self.shares else None
 
 
-def mean_over_prompts(values: dict[str, float]) -> Mean:
-    """Its error is the standard deviation (n - 1) of the prompts' values, over the root of n."""
-    mean, n = fmean(values.values()), len(values)
-    if n == 1:
-        return Mean(mean, count=1)
-    return Mean(mean, {prompt: (x - mean) / math.sqrt(n * (n - 1)) for prompt, x in values.items()}, n)
+def mean_over_prompts(values: dict[str, float], weights: dict[str, int]) -> Mean:
+    """With equal weights, its error is the standard deviation (n - 1) of the prompts' values, over the root of n."""
+    n, total = len(values), sum(weights[prompt] for prompt in values)
+    mean = sum(weights[prompt] * x for prompt, x in values.items()) / total
+    scale = math.sqrt(n / max(1, n - 1)) / total
+    return Mean(mean, {prompt: scale * weights[prompt] * (x - mean) for prompt, x in values.items() if n > 1}, n)
 
 
 def weighted_sum(means: Sequence[Mean], weights: Sequence[float]) -> Mean:
@@ -80,7 +80,6 @@ class Estimate:
     mean: Mean
     seeds: int
     seed_error: float | None  # None for one seed
-    by_seed: list[float]  # empty for a difference between groups whose seeds do not match
 
     @property
     def error(self) -> float | None:
@@ -89,15 +88,11 @@ class Estimate:
 
 
 def over_seeds(means: Sequence[Mean]) -> Estimate:
-    values, n = [mean.value for mean in means], len(means)
-    seed_error = stdev(values) / math.sqrt(n) if n > 1 else None
-    return Estimate(weighted_sum(means, [1 / n] * n), n, seed_error, values)
+    n = len(means)
+    seed_error = stdev(mean.value for mean in means) / math.sqrt(n) if n > 1 else None
+    return Estimate(weighted_sum(means, [1 / n] * n), n, seed_error)
 
 
-def difference(new: Sequence[Mean], old: Sequence[Mean], are_matched: bool) -> Estimate:
-    """Between two groups. They are matched if their runs have the same seeds, in the same order."""
-    if are_matched:
-        return over_seeds([subtract(a, b) for a, b in zip(new, old, strict=True)])
-    a, b = over_seeds(new), over_seeds(old)
+def unpaired_difference(a: Estimate, b: Estimate) -> Estimate:
     seed_error = None if a.seed_error is None or b.seed_error is None else math.hypot(a.seed_error, b.seed_error)
-    return Estimate(subtract(a.mean, b.mean), min(a.seeds, b.seeds), seed_error, [])
+    return Estimate(subtract(a.mean, b.mean), min(a.seeds, b.seeds), seed_error)

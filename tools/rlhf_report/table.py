@@ -1,23 +1,21 @@
 """The table: a section for each group of seeds, with its figures as text."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rlhf_report import measures
-from rlhf_report.groups import Group, baseline_of, differing_flags, distinct
-from rlhf_report.measures import Measure
-from rlhf_report.runs import Run, by_prompt
-from rlhf_report.stats import Estimate, Mean, difference, over_seeds, wilson
-from rlhf_report.verdict import caveats, decimals, verdict
+from rlhf_report.groups import Group, by_script, differing_flags, distinct
+from rlhf_report.runs import Run
+from rlhf_report.stats import Estimate, Mean, over_seeds, subtract, wilson
+from rlhf_report.verdict import caveats, compare, decimals, verdict
 
 KEY = "± is one standard error: over prompts or over seeds, whichever is known and larger."
-Figures = dict[str, dict[int, Measure]]  # by name, and then by the run's place in its group
+Figures = dict[str, list[tuple[Run, Mean | None, Mean | None]]]  # by name: each run, its start and its final figure
 
 
 @dataclass
 class Section:
-    label: str
+    group: Group
     about: str
     rows: list[list[str]]  # the first has the columns' titles
     verdict: list[str]  # sentences on the group against its baseline
@@ -29,19 +27,19 @@ def figures_of(group: Group) -> Figures:
     most = min(map(measures.responses_per_prompt, evaluated), default=0)
     best = "pass@{}" if measures.is_pass_or_fail(evaluated) else "best of {}"
     figures: Figures = {}
-    for i, run in enumerate(group.runs):
-        if not evaluated:
-            found = measures.training_measures(run, group.label)
-        else:
-            found = measures.held_out_measures(run, group.label) if run.evaluations else {}
+    for run in group.runs:
+        found: dict[str, measures.Measure] = {}
+        for prefix in ["eval/"] if evaluated else ["objective/", "train/"]:
+            found |= measures.logged_measures(run, prefix, group.label)
         if most > 1 and "scores" in found:
-            ks = sorted({k for k in (4, 16, 64, 256) if k < most} | {most})
-            several = {best.format(k): measures.from_samples(run, "score", k) for k in ks}
-            several["win rate against start"] = measures.wins_over_start(run)
-            found = {"scores": found["scores"]} | several | found
-        for name, measure in found.items():
-            if measure.start or measure.final:
-                figures.setdefault(name, {})[i] = measure
+            several = {"scores": found["scores"]}
+            for k in sorted({k for k in (4, 16, 64, 256) if k < most} | {most}):
+                start = measures.mean_best(run.first_samples, "score", k)
+                several[best.format(k)] = start, measures.mean_best(run.final_samples, "score", k)
+            found = several | {"win rate against start": (None, measures.wins_over_start(run))} | found
+        for name, (start, final) in found.items():
+            if start or final:
+                figures.setdefault(name, []).append((run, start, final))
     return figures
 
 
@@ -67,10 +65,8 @@ def interval_cell(means: Iterable[Mean | None]) -> str:
     return "{:.3f} to {:.3f}".format(*wilson(min(1, max(0, mean.value)), mean.count))
 
 
-def finals_by_seed(group: Group, found: dict[int, Measure]) -> tuple[list[str], list[Mean]]:
-    finals = [(str(group.runs[i].flags.get("seed")), x.final) for i, x in found.items() if x.final]
-    finals.sort(key=lambda entry: (len(entry[0]), entry[0]))
-    return [seed for seed, _ in finals], [mean for _, mean in finals]
+def finals_by_seed(figures: Figures, name: str) -> list[tuple[str, Mean]]:
+    return [(str(run.flags.get("seed", "")), final) for run, _, final in figures.get(name, []) if final]
 
 
 def listed(values: Iterable[object]) -> str:
@@ -80,35 +76,21 @@ def listed(values: Iterable[object]) -> str:
 def about(runs: list[Run]) -> str:
     seeds = [run.flags["seed"] for run in runs if "seed" in run.flags]
     parts = [f"seed{'s' if len(distinct(seeds)) > 1 else ''} {listed(seeds)}"] if seeds else []
-    evaluated = [run for run in runs if run.evaluations]
-    if not evaluated:
-        last = listed(run.last_step for run in runs)
-        return "; ".join([*parts, f"no evaluation, so these are the training batches of the first step and of {last}"])
-    parts.append(f"held out, at step {listed(run.evaluated_step for run in evaluated)}")
-    if scored := [run for run in evaluated if measures.values_by_prompt(run.final_samples, "score")]:
-        prompts = listed(len(by_prompt(run.final_samples)) for run in scored)
-        parts.append(f"prompts × responses: {prompts} × {listed(map(measures.responses_per_prompt, scored))}")
+    if finished := [run for run in runs if run.is_finished]:
+        source = "held out" if any(run.evaluations for run in runs) else "no evaluation, so these are training batches"
+        parts.append(f"{source}, at step {listed(run.last_step for run in finished)}")
+    if counts := [len(x) for run in finished if (x := measures.values_by_prompt(run.final_samples, "score"))]:
+        parts.append(f"prompts × responses: {listed(counts)} × {listed(map(measures.responses_per_prompt, finished))}")
     return "; ".join(parts)
-
-
-def planned_steps(run: Run) -> int:
-    episodes, batch_size = run.flags.get("total_episodes"), run.flags.get("batch_size")
-    if isinstance(episodes, int) and isinstance(batch_size, int) and batch_size > 0:
-        return math.ceil(episodes / batch_size)
-    steps = run.flags.get("max_steps")
-    return steps if isinstance(steps, int) else 0
 
 
 def notes_on(runs: list[Run]) -> list[str]:
     """What makes a group's figures less than they seem."""
     notes = []
     for run in runs:
-        if not run.metrics:
-            notes.append(f"{run.folder} has finished no step yet.")
-        elif run.last_step < planned_steps(run):
-            notes.append(f"{run.folder} has done {run.last_step} of {planned_steps(run)} steps.")
-        elif run.evaluations and run.evaluated_step < run.last_step:
-            notes.append(f"{run.folder} has trained on since its last evaluation, to step {run.last_step}.")
+        if not run.is_finished:
+            done = f"{run.last_step} of {run.planned_steps}" if run.planned_steps else run.last_step
+            notes.append(f"{run.folder} has not finished after {done} steps, so it has no final figure or verdict.")
     mixed = differing_flags(runs) + (["their code"] if any(run.code != runs[0].code for run in runs) else [])
     if mixed:
         notes.append(f"These runs differ in more than the seed: {listed(mixed)}.")
@@ -118,21 +100,18 @@ def notes_on(runs: list[Run]) -> list[str]:
     return notes
 
 
-def section(group: Group, figures: Figures, baseline: Group | None, baseline_figures: Figures) -> Section:
+def section(group: Group, figures: Figures, baseline: Group, baseline_figures: Figures) -> Section:
     rows, sentences, count = [["", "start", "final", "change", "against the baseline"]], [], len(group.runs)
     is_accuracy = measures.is_pass_or_fail(group.runs) and max(map(measures.responses_per_prompt, group.runs)) == 1
     for name, found in figures.items():
-        starts, finals = [x.start for x in found.values()], [x.final for x in found.values()]
-        change = group_cell([x.change for x in found.values()], count, "+")
-        against = ""
-        seeds, new = finals_by_seed(group, found)
-        if baseline and new and name in baseline_figures:
-            old_seeds, old = finals_by_seed(baseline, baseline_figures[name])
-            if old:
-                gap = difference(new, old, are_matched=seeds == old_seeds and "None" not in seeds)
-                against = cell(gap, "+")
-                if name == group.goal:
-                    sentences = verdict(group, baseline, gap, new, old)
+        _, starts, finals = zip(*found)
+        change = group_cell([subtract(final, start) for _, start, final in found if start and final], count, "+")
+        new, old, against = finals_by_seed(figures, name), finals_by_seed(baseline_figures, name), ""
+        if group is not baseline and new and old:
+            gap, pairing = compare(new, old)
+            against = cell(gap, "+")
+            if name == group.goal:
+                sentences = verdict(group, baseline, gap, pairing)
         rows.append([name, group_cell(starts, count), group_cell(finals, count), change, against])
         if name == "accuracy" or (name == "scores" and is_accuracy):
             intervals = [interval_cell(starts), interval_cell(finals)]
@@ -140,16 +119,16 @@ def section(group: Group, figures: Figures, baseline: Group | None, baseline_fig
                 rows.append(["  95% over prompts", *intervals, "", ""])
     columns = [i for i in range(len(rows[0])) if any(row[i] for row in rows[1:])]
     rows = [[row[i] for i in columns] for row in rows] if columns else []
-    doubts = caveats(group, baseline) if baseline and sentences else []
-    return Section(group.label, about(group.runs), rows, sentences, doubts + notes_on(group.runs))
+    doubts = caveats(group, baseline) if sentences else []
+    return Section(group, about(group.runs), rows, sentences, doubts + notes_on(group.runs))
 
 
-def sections(groups: Sequence[Group]) -> list[Section]:
-    figures = {id(group): figures_of(group) for group in groups}
-    found = []
-    for group in groups:
-        baseline = baseline_of(group, groups)
-        found.append(section(group, figures[id(group)], baseline, figures[id(baseline)] if baseline else {}))
-        if any(baseline_of(other, groups) is group for other in groups):
-            found[-1].about = f"the baseline; {found[-1].about}"
-    return found
+def sections(groups: Sequence[Group]) -> dict[str, list[Section]]:
+    """By script. The first of a script's groups is the baseline of the others."""
+    table = {}
+    for script, part in by_script(groups).items():
+        figures = [figures_of(group) for group in part]
+        table[script] = [section(group, own, part[0], figures[0]) for group, own in zip(part, figures)]
+        if len(part) > 1:
+            table[script][0].about = f"the baseline; {table[script][0].about}"
+    return table

@@ -16,15 +16,17 @@ def aligned(rows: list[list[str]]) -> list[str]:
     return ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def as_text(table: list[Section]) -> str:
+def as_text(table: dict[str, list[Section]]) -> str:
     lines = []
-    for section in table:
-        lines.append(one_line(f"{section.label} ({section.about})"))
-        lines += aligned(section.rows)
-        for paragraph in [*section.verdict[:1], " ".join(section.verdict[1:]), *section.notes]:
-            wrapped = textwrap.wrap(one_line(paragraph), WIDTH, break_long_words=False, break_on_hyphens=False)
-            lines += [f"  {line}" for line in wrapped]
-        lines.append("")
+    for script, own in table.items():
+        lines.append(f"== {script} ==")
+        for section in own:
+            lines.append(one_line(section.group.label + (f" ({section.about})" if section.about else "")))
+            lines += aligned(section.rows)
+            for paragraph in [*section.verdict[:1], " ".join(section.verdict[1:]), *section.notes]:
+                wrapped = textwrap.wrap(one_line(paragraph), WIDTH, break_long_words=False, break_on_hyphens=False)
+                lines += [f"  {line}" for line in wrapped]
+            lines.append("")
     return "\n".join([*lines, KEY])
 
 

@@ -2,8 +2,9 @@
 
 import math
 
+from rlhf_report.differences import missing_files
 from rlhf_report.groups import Group, differing_flags, distinct
-from rlhf_report.stats import Estimate, Mean, t_95
+from rlhf_report.stats import Estimate, Mean, over_seeds, subtract, t_95, unpaired_difference
 
 # Flags that change how a model is measured. A gap between groups that differ in them need not be the models'.
 MEASURING = {"reward_fn", "reward_model_path", "reward_label", "reward_input", "missing_eos_penalty"}
@@ -18,6 +19,25 @@ def decimals(estimate: Estimate) -> int:
     if estimate.error and estimate.error > 1e-5:
         return max(places, -math.floor(math.log10(estimate.error)))
     return places
+
+
+def compare(new: list[tuple[str, Mean]], old: list[tuple[str, Mean]]) -> tuple[Estimate, str]:
+    """The difference between two groups, whose runs come with their seeds, and words on how it was paired.
+
+    Only the shared seeds count, unless that would leave one where each group has several.
+    """
+    ours, theirs = dict(new), dict(old)
+    seeds = [seed for seed in theirs if seed and seed in ours]
+    if len(ours) == len(new) and len(theirs) == len(old) and len(seeds) >= min(2, len(new), len(old)):
+        new, old = [(seed, ours[seed]) for seed in seeds], [(seed, theirs[seed]) for seed in seeds]
+        gap = over_seeds([subtract(ours[seed], theirs[seed]) for seed in seeds])
+        each = [f"{ours[seed].value - theirs[seed].value:+z.{decimals(gap)}f} in seed {seed}" for seed in seeds]
+        by_seed = f"paired by seed ({', '.join(each)})"
+    else:
+        gap = unpaired_difference(over_seeds([mean for _, mean in new]), over_seeds([mean for _, mean in old]))
+        by_seed = "not paired by seed"
+    prompts = {x for _, mean in new for x in mean.shares} & {x for _, mean in old for x in mean.shares}
+    return gap, f"{by_seed}, and " + (f"paired on {len(prompts)} prompts" if prompts else "not paired by prompt")
 
 
 def radii(gap: Estimate) -> dict[str, float]:
@@ -47,43 +67,35 @@ def conclusion(gap: Estimate, leader: str) -> str:
     return f"{leader} is better, by more than the {' or the '.join(is_beyond)} could explain."
 
 
-def evidence(gap: Estimate, noun: str, baseline: str, new: list[Mean], old: list[Mean]) -> list[str]:
-    value, places = gap.mean.value, decimals(gap)
-
-    def signed(x: float) -> str:
-        return f"{x:+z.{places}f}"
-
-    ours, theirs = ({prompt for mean in means for prompt in mean.shares} for means in (new, old))
-    pairing = f"paired on {len(ours & theirs)} prompts" if ours & theirs else "not paired by prompt"
-    each = f" (by seed: {', '.join(map(signed, gap.by_seed))})" if len(gap.by_seed) > 1 else ""
-    sentences = [f"Against {baseline}, the {noun} differs by {signed(value)}{each}, {pairing}."]
-    intervals = [f"{signed(value - x)} to {signed(value + x)} over {chance}" for chance, x in radii(gap).items()]
-    if intervals:
+def verdict(group: Group, baseline: Group, gap: Estimate, pairing: str) -> list[str]:
+    """The conclusion, and then its evidence. `gap` is the group's goal less the baseline's."""
+    value, signed = gap.mean.value, f"+z.{decimals(gap)}f"
+    is_ahead = value < 0 if group.goal == "loss" else value > 0
+    sentences = [conclusion(gap, f'"{group.label if is_ahead else baseline.label}"')]
+    noun = "score" if group.goal == "scores" else group.goal
+    sentences.append(f'Against "{baseline.label}", the {noun} differs by {value:{signed}}. It is {pairing}.')
+    if intervals := [f"{value - x:{signed}} to {value + x:{signed}} over {by}" for by, x in radii(gap).items()]:
         sentences.append(f"Its 95% interval is {', and '.join(intervals)}.")
     return sentences
 
 
 def caveats(group: Group, baseline: Group) -> list[str]:
     """Reasons to doubt a verdict."""
-    runs = [run for run in baseline.runs + group.runs if run.evaluations]
-    measuring = MEASURING | DATA
-    if all(run.flags.get("eval_temperature") is not None for run in runs):
-        measuring -= {"temperature"}
-    if all(run.flags.get("eval_dataset_name") for run in runs):
-        measuring -= {"dataset_name"}
-    causes = [f"--{flag}" for flag in differing_flags(runs) if flag in measuring]
+    runs = [run for run in baseline.runs + group.runs if run.is_finished]
+    known = [run for run in runs if run.flags]
+    differing = {flag for flag in differing_flags(known) if flag in MEASURING | DATA}
+    differing |= {flag for flag in DATA if len({bool(run.flags.get(flag)) for run in known}) > 1}  # a script has fewer
+    if all(run.flags.get("eval_temperature") is not None for run in known):
+        differing -= {"temperature"}
+    if all(run.flags.get("eval_dataset_name") for run in known):
+        differing -= {"dataset_name"}
+    causes = [f"--{flag}" for flag in sorted(differing)]
     rewards = [[text for name, text in run.code.items() if name.startswith("reward_fn")] for run in runs]
     if len(distinct(texts for texts in rewards if texts)) > 1:
         causes.append("the reward's code")
     sentences = [f"The two may not be measured alike: they differ in {', '.join(causes)}."] if causes else []
-    if len({run.evaluated_step for run in runs}) > 1:
+    if missing := missing_files(runs):
+        sentences.append(f"These files are missing, and so were not compared: {', '.join(missing)}.")
+    if len({run.last_step for run in runs}) > 1:
         sentences.append("The compared runs were evaluated at different steps.")
     return sentences
-
-
-def verdict(group: Group, baseline: Group, gap: Estimate, new: list[Mean], old: list[Mean]) -> list[str]:
-    """The conclusion, and then its evidence. `gap` is the group's goal less the baseline's."""
-    is_ahead = gap.mean.value < 0 if group.goal == "loss" else gap.mean.value > 0
-    leader = group if is_ahead else baseline
-    facts = evidence(gap, "score" if group.goal == "scores" else group.goal, f'"{baseline.label}"', new, old)
-    return [conclusion(gap, f'"{leader.label}"'), *facts]
