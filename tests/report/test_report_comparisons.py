@@ -112,6 +112,7 @@ def test_each_script_has_its_own_baseline_and_panels(keeps_script):
     runs = ["run0", "run1", "run2"]
     assert all(section.verdict == [] for section in table(*runs))
     groups = read_groups(runs)
+    assert [group.label for group in groups] == runs
     assert [line for line in table_text(groups).splitlines() if line.startswith("==")] == [f"== {x} ==" for x in logs]
     losses = [panel for panel in draw(groups).axes if panel.get_ylabel() == "train/loss"]
     drawn = {panel.get_title(): [(line.get_color(), *line.get_ydata()) for line in panel.lines] for panel in losses}

@@ -162,6 +162,7 @@ def test_a_variant_is_compared_by_prompt_and_by_seed():
     ("gains", "words"),
     [
         ([0, 0], "Neither is ahead"),
+        ([6e-8, 6e-8], "Neither is ahead"),
         ([0.002, 0.002], "Too close to call"),
         ([0.5], '"beta=1" has the better model here, but one seed'),
         ([0.2, 0.4], '"beta=1" is ahead, but that is not sure'),

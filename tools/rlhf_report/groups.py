@@ -115,7 +115,7 @@ def default_labels(groups: list[list[Run]]) -> list[str]:
     """The flags in which the groups differ. Where those do not tell all, the folders' names come first."""
     runs = [run for group in groups for run in group]
     flags = differing_flags(runs)
-    if len(flags) > MAX_FLAGS_IN_LABEL:
+    if len(flags) > MAX_FLAGS_IN_LABEL or len({run.script for run in runs} - {""}) > 1:
         flags = []
     settings = [", ".join(f"{flag}={x}" for flag in flags for x in flag_values(group, flag)) for group in groups]
     is_one_script = all(run.code and run.code == runs[0].code for run in runs)

@@ -52,7 +52,7 @@ def radii(gap: Estimate) -> dict[str, float]:
 
 def conclusion(gap: Estimate, leader: str) -> str:
     is_beyond = {chance: abs(gap.mean.value) > radius + 1e-9 for chance, radius in radii(gap).items()}
-    if abs(gap.mean.value) < 1e-9:
+    if abs(gap.mean.value) < 1e-6:  # logged means are rounded to fp32
         return "Neither is ahead."
     if not is_beyond:
         return f"{leader} is ahead, but there is no error to judge that by. Run more seeds of both."
