@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from .backend import use_triton
-from .cpu.gradients import kept_gradient
 from .cpu.products import product
 
 CHUNK_LOGITS = 2**28  # 1 GiB of fp32: 5,341 tokens at GPT-2's vocabulary, 1,766 at Qwen's
@@ -115,9 +114,7 @@ class TokenLogprobs(torch.autograd.Function):
         grad_buffer[:, vocab:].zero_()
         # Gradients add up in fp32. Autograd rounds them once, to the dtype of their input.
         grad_hidden = stats.new_empty(h.shape) if ctx.needs_input_grad[0] else None
-        grad_weight = lasting = kept_gradient(weight) if ctx.needs_input_grad[1] else None
-        if ctx.needs_input_grad[1] and lasting is None:
-            grad_weight = (stats.new_empty if chunks else stats.new_zeros)(w.shape)
+        grad_weight = (stats.new_empty if chunks else stats.new_zeros)(w.shape) if ctx.needs_input_grad[1] else None
         grad_bias = stats.new_zeros(vocab) if ctx.needs_input_grad[2] else None
         for i, chunk in enumerate(chunks):
             logits = buffer[:, :vocab] if i == 0 and kept is not None else fill_logits(buffer, h[chunk], w, bias, vocab)
@@ -127,12 +124,12 @@ class TokenLogprobs(torch.autograd.Function):
             if grad_hidden is not None:
                 product(grad_hidden[chunk], grad_logits, w)
             if grad_weight is not None:
-                product(grad_weight, grad_logits.T, h[chunk], add=i > 0 or lasting is not None)
+                product(grad_weight, grad_logits.T, h[chunk], add=i > 0)
             if grad_bias is not None:
                 grad_bias += grad_logits[:, :vocab].sum(0, dtype=torch.float32)
         if grad_weight is not None and len(w) > vocab:
             grad_weight = grad_weight[:vocab]
-        return grad_hidden, grad_weight if lasting is None else None, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
 def operand_dtype(weight: Tensor) -> torch.dtype:
