@@ -102,8 +102,9 @@ class TokenLogprobs(torch.autograd.Function):
         return stats[:, 0].clone(), stats[:, 1].clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # `once_differentiable` would leave a term out of a second derivative in silence
+            raise NotImplementedError("token_logprobs has no second derivative. For create_graph=True, use the logits")
         hidden, weight, bias, targets, stats = ctx.saved_tensors
         dtype, rows, chunks, temperature, softcap, differentiate = ctx.settings
         h, w, vocab = hidden.to(dtype), aligned(weight, dtype), len(weight)

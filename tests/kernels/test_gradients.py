@@ -143,6 +143,12 @@ def test_gradients_are_those_of_plain_torch(use, is_tied, onednn, monkeypatch):
     torch.testing.assert_close(use(tuned), use(exact), check_dtype=False, atol=1e-5, rtol=1e-4)
 
 
+def test_a_second_derivative_of_logprobs_is_refused():
+    model = LanguageModel(is_tied=False)
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(model(), model.layers[0].weight, create_graph=True)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"], ids=["tied", "untied"])
 def test_logging_the_norm_of_a_gradient_changes_no_weight(family, monkeypatch):
     pytest.importorskip("transformers")

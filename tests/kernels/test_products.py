@@ -47,6 +47,18 @@ def test_linear_layers_match_float64(calls):
     assert len(calls) == 3 + 2 + 2
 
 
+def test_a_gradient_penalty_matches_float64(calls):
+    model = torch.nn.Sequential(Conv1D(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1, bias=False))
+    exact, x = copy.deepcopy(model).double(), torch.randn(4, 5)
+    speed_up_linear_layers(model)
+    results = []
+    for net, inputs in [(model, x), (exact, x.double())]:
+        grads = torch.autograd.grad(net(inputs).sum(), list(net.parameters()), create_graph=True)
+        results.append(torch.autograd.grad(sum(grad.square().sum() for grad in grads), list(net.parameters())))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4, check_dtype=False)
+    assert calls
+
+
 def test_autocast_keeps_its_precision(calls):
     speed_up_linear_layers(layer := torch.nn.Linear(5, 7))
     with torch.autocast("cpu"):

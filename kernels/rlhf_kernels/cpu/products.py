@@ -59,13 +59,13 @@ class Affine(torch.autograd.Function):
         return onednn_product(x, weight, bias)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        multiply: Any = torch.mm if torch.is_grad_enabled() else onednn_product  # `create_graph` needs torch's own
         grad_weight = None
         if for_weight:  # in the weight's own memory order, which saves autograd a copy
-            grad_weight = onednn_product(x.T, grad) if weight.is_contiguous() else onednn_product(grad.T, x).T
-        return onednn_product(grad, weight.T) if for_x else None, grad_weight, grad.sum(0) if for_bias else None
+            grad_weight = multiply(x.T, grad) if weight.is_contiguous() else multiply(grad.T, x).T
+        return multiply(grad, weight.T) if for_x else None, grad_weight, grad.sum(0) if for_bias else None
 
 
 def linear_forward(layer: Any, x: Tensor) -> Tensor:
