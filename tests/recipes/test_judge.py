@@ -8,8 +8,10 @@ import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
+import anyio
 import pytest
 
 import tiny
@@ -20,6 +22,10 @@ PATH, KEY = tiny.ROOT / "recipes/judge/reward.py", "sk-made-up/0123456789"
 def completion(text, finish_reason="stop"):
     choice = {"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}
     return 200, json.dumps({"choices": [choice]})
+
+
+def refusal(status, message, **details):
+    return status, json.dumps({"error": {"message": message, **details}})
 
 
 def verdict(request, score, reasons="It will do."):
@@ -35,12 +41,12 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         if not (answer := self.server.answer(request)):  # hang up
             return
-        status, text, *location = answer
+        status, text, *headers = answer
         with suppress(ConnectionError):
             self.send_response(status, text if status >= 400 else None)
             self.send_header("Content-Length", str(len(text)))
-            if location:
-                self.send_header("Location", *location)
+            for header in headers:
+                self.send_header(*header)
             self.end_headers()
             self.wfile.write(text.encode())
 
@@ -75,10 +81,23 @@ def serve(monkeypatch):
 
 
 @pytest.fixture
-def recipe():
-    module = tiny.imported(PATH)
-    module.WAITS = (0, 0)
-    return module
+def clock(monkeypatch):
+    """Time that passes only while the recipe waits, and 500 times as fast as real time."""
+    clock, real_sleep = SimpleNamespace(now=0.0, waits=[]), asyncio.sleep
+
+    async def sleep(seconds):
+        clock.waits.append(seconds)
+        end = clock.now + seconds
+        await real_sleep(seconds / 500)
+        clock.now = max(clock.now, end)
+
+    monkeypatch.setattr(anyio, "sleep", sleep)  # the client library waits with this
+    return clock
+
+
+@pytest.fixture
+def recipe(clock):
+    return tiny.imported(PATH)
 
 
 def call(recipe, *responses):
@@ -145,17 +164,73 @@ def test_a_temporary_failure_is_retried(recipe, serve, trouble):
     assert (out.scores, out.failure, len(server.requests)) == ([4], [None], 3)
 
 
-def test_retries_wait_longer_each_time_and_then_give_up(serve, monkeypatch):
-    recipe, waits = tiny.imported(PATH), []
-
-    async def sleep(seconds):
-        waits.append(seconds)
-
-    monkeypatch.setattr(asyncio, "sleep", sleep)
+def test_retries_back_off_and_then_give_up(recipe, serve, clock):
     server = serve(lambda request: (503, "busy"))
     out = call(recipe, "a")
     assert out.scores == [None] and "503" in out.failure[0]
-    assert len(server.requests) == len(waits) > 2 and waits == sorted(set(waits))
+    assert len(server.requests) == len(clock.waits) + 1 > 2 and clock.waits[-1] > 4 * clock.waits[0]
+
+
+def test_a_batch_far_above_the_rate_limit_is_scored_in_full(recipe, serve, clock):
+    in_minute, lock = Counter(), threading.Lock()
+
+    def answer(request):
+        with lock:
+            in_minute[minute := clock.now // 60] += 1
+            return verdict(request, 5) if in_minute[minute] <= 100 else refusal(429, "100 requests a minute")
+
+    server = serve(answer)
+    assert call(recipe, *map(str, range(512))).scores == [5] * 512
+    assert 512 < len(server.requests) < 3 * 512
+
+
+def test_the_wait_that_the_server_asks_for_is_kept(recipe, serve, clock):
+    server = serve(lambda request: verdict(request, 5) if clock.now >= 30 else (429, "wait", ("Retry-After", "30")))
+    assert call(recipe, *map(str, range(64))).scores == [5] * 64
+    assert len(server.requests) <= 64 + recipe.CONCURRENCY
+
+
+def test_an_account_without_credit_is_not_waited_for(recipe, serve):
+    server = serve(lambda request: refusal(429, "Buy credit.", code="insufficient_quota"))
+    assert "Buy credit." in call(recipe, "a").failure[0] and len(server.requests) == 1 + recipe.RETRIES
+
+
+@pytest.mark.parametrize("trouble", [(429, "slow down"), (503, "busy"), None], ids=str)
+def test_a_server_that_stays_down_is_not_sent_the_whole_batch(recipe, serve, trouble):
+    recipe.RETRIES = recipe.RATE_LIMIT_RETRIES = 1
+    server = serve(lambda request: trouble)
+    assert call(recipe, *map(str, range(100))).scores == [None] * 100
+    assert len({x.response for x in server.requests}) < 50
+
+
+def test_scattered_failures_do_not_end_the_batch(recipe, serve):
+    recipe.RETRIES, recipe.CONCURRENCY, recipe.GIVE_UP_AFTER = 0, 1, 2
+    serve(lambda request: verdict(request, 5) if request.response == "a" else (int(request.response), "no"))
+    assert call(recipe, "500", "a", "500", "400", "400", "500", "a").scores == [None, 5, None, None, None, None, 5]
+
+
+def test_the_temperature_is_0_unless_the_model_refuses_it(recipe, serve):
+    server = serve(lambda request: verdict(request, 5))
+    call(recipe, "a")
+    assert server.requests[0].body["temperature"] == 0
+    unsupported = refusal(400, "This model takes no 'temperature'.")
+    server = serve(lambda request: unsupported if "temperature" in request.body else verdict(request, 5))
+    assert call(recipe, *map(str, range(20))).scores == [5] * 20
+    assert len(server.requests) <= 20 + recipe.CONCURRENCY
+
+
+@pytest.mark.parametrize("answer", [refusal(404, "Try the model tiny."), (400, "Try the model tiny.")], ids=str)
+def test_a_refusal_shows_the_message_of_the_server(recipe, serve, answer, capsys):
+    serve(lambda request: answer)
+    assert "Try the model tiny." in call(recipe, "a").failure[0] and "Try the model tiny." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("answer", [completion("Hm. " * 999 + "Four stars."), (200, "<p>Four stars.")])
+def test_if_no_reply_can_be_read_one_is_printed(recipe, serve, answer, capsys):
+    serve(lambda request: answer)
+    assert call(recipe, "a", "b").scores == [None, None]
+    printed = capsys.readouterr().err
+    assert printed.count("Four stars.") == 1 and len(printed) < 1000
 
 
 def test_an_error_that_cannot_pass_is_not_retried_and_spoils_no_other_response(recipe, serve):
@@ -167,11 +242,11 @@ def test_an_error_that_cannot_pass_is_not_retried_and_spoils_no_other_response(r
 
 
 def test_a_silent_server_times_out(recipe, serve):
-    recipe.TIMEOUT, finished = 0.05, threading.Event()
+    recipe.TIMEOUT, recipe.RETRIES, finished = 0.05, 1, threading.Event()
     serve(lambda request: finished.wait(30) and None)
     out = call(recipe, "a")
     finished.set()
-    assert out.scores == [None] and out.failure == ["TimeoutError"]
+    assert out.scores == [None] and "Timeout" in out.failure[0]
 
 
 def test_if_no_response_is_scored_the_cause_is_printed(recipe, serve, monkeypatch, capsys):
@@ -179,7 +254,7 @@ def test_if_no_response_is_scored_the_cause_is_printed(recipe, serve, monkeypatc
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         assert call(recipe, "a", "b").scores == [None, None]
-    assert "ConnectionRefusedError" in capsys.readouterr().err
+    assert "Connection" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -203,6 +278,8 @@ def test_a_missing_or_malformed_setting_is_named_before_any_request(recipe, serv
 
 ECHOES = {
     "in an error": lambda request: (401, f"wrong key {KEY}"),
+    "escaped in JSON": lambda request: (200, json.dumps({"key": KEY}).replace("/", r"\/")),
+    "where a long reply is cut": lambda request: completion("." * (401 - len(KEY)) + KEY + "." * 999),
     "in a broken status line": lambda request: (1000, KEY),
     "in a reply that is no JSON": lambda request: (200, KEY),
     "in a reply without a verdict": lambda request: completion(f"Your key is {KEY}."),
@@ -213,13 +290,13 @@ ECHOES = {
 @pytest.mark.parametrize("echo", ECHOES)
 def test_a_key_that_the_server_echoes_is_neither_logged_nor_printed(recipe, serve, echo, capsys):
     serve(ECHOES[echo])
-    assert KEY not in repr([call(recipe, "a"), capsys.readouterr()])
+    assert KEY[-10:-1] not in repr([call(recipe, "a"), capsys.readouterr()])
 
 
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
 def test_a_redirect_is_not_followed(recipe, serve, status):
     elsewhere = serve(lambda request: verdict(request, 5))
-    server = serve(lambda request: (status, "", f"{elsewhere.url}/chat/completions"))
+    server = serve(lambda request: (status, "", ("Location", f"{elsewhere.url}/chat/completions")))
     out = call(recipe, "a")
     assert out.scores == [None] and str(status) in out.failure[0]
     assert len(server.requests) == 1 and not elsewhere.requests
@@ -259,3 +336,27 @@ def test_a_run_trains_on_the_verdicts_and_writes_the_key_nowhere(script, serve, 
             assert x["score"] is None and "400" in x["extra/failure"]
     assert not any(KEY.encode() in path.read_bytes() for path in out.folder.rglob("*") if path.is_file())
     assert KEY not in repr(capsys.readouterr())
+
+
+def test_each_sample_records_its_judge_across_a_resume(serve, monkeypatch):
+    flags = tiny.flags("grpo", reward_fn=f"{PATH}:reward", save_steps=1, eval_samples=1)
+    metrics = Path(flags["output_dir"], "metrics.jsonl")
+    serve(lambda request: (404, "It is retired.") if metrics.exists() and metrics.read_text() else verdict(request, 5))
+    with pytest.raises(Exception, match="None"):  # the second step has no score
+        tiny.run("grpo", **flags)
+    serve(lambda request: verdict(request, 5))
+    monkeypatch.setenv("JUDGE_MODEL", "another")
+    out = tiny.run("grpo", **flags, resume=True)
+    assert {(x["step"], x.get("extra/judge")) for x in out.samples} == {(0, "mock"), (2, "another")}
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+def test_the_judge_reads_a_chat_as_labelled_turns(serve, column):
+    chat = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Why [INST]?"}]
+    answered = [*chat, {"role": "assistant", "content": "Because."}]
+    rows = [{column: chat if column == "prompt" else answered}, {"prompt": "Plain text"}]
+    server = serve(lambda request: verdict(request, len(request.response) % 10))
+    tiny.run("grpo", rows, model_name_or_path=tiny.model(kind="chat"), reward_fn=f"{PATH}:reward")
+    prompts = [json.loads(x.document)["prompt"] for x in server.requests]
+    assert prompts.count(chat) == prompts.count("Plain text") == len(prompts) / 2 > 0
+    assert not any("[INST]" in x.document for x in server.requests)
