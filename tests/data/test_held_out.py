@@ -32,21 +32,46 @@ def split(script, rows=None, **flags):
     return [*map(room, start.rows)], [*map(room, start.held_out)], start.text
 
 
-@pytest.mark.parametrize(("most", "count"), [(99, 5), (2, 2)])
-def test_where_all_prompts_differ_those_with_the_lowest_digests_are_held_out(script, most, count):
-    trained, held_out, _ = split(script, rows_of(script, range(57)), eval_samples=most, seed=7)
-    order = sorted(range(57), key=lambda room: hashlib.sha256(f"'Is room {room} free?'".encode()).digest())
-    assert held_out == sorted(order[:count]) and trained == sorted(order[count:])
+def lowest_tenth(rooms):
+    """In the order of their digests."""
+    digests = {room: hashlib.sha256(f"'Is room {room} free?'".encode()).digest() for room in rooms}
+    order = sorted(digests, key=digests.get)
+    return [room for room in order if int.from_bytes(digests[room]) < 2**256 / 10] or order[:1]
+
+
+@pytest.mark.parametrize("most", [99, 2])
+def test_the_lowest_tenth_of_all_digests_is_held_out_and_the_lowest_are_evaluated(script, most):
+    trained, held_out, text = split(script, rows_of(script, range(90)), eval_samples=most, seed=7)
+    lowest = lowest_tenth(range(90))
+    assert held_out == sorted(lowest[:most]) and trained == [room for room in range(90) if room not in lowest]
+    (line,) = (line for line in text.splitlines() if "--eval_samples 0" in line)
+    assert len(lowest) > 2 and len(lowest) in tiny.numbers(line)
+
+
+def test_a_measurement_with_more_samples_and_another_length_limit_sees_no_trained_prompt(script):
+    rows = [row | {"prompt": row["prompt"] + " " * (i % 9)} for i, row in enumerate(rows_of(script, range(300)))]
+    limit = {"max_prompt_length": 20} if script in tiny.RL else {"max_length": 30}
+    trained, _, _ = split(script, rows, eval_samples=3)
+    _, measured, _ = split(script, rows, eval_samples=1000, **limit)
+    assert len(measured) > 10 and not set(trained) & set(measured)
+
+
+def test_where_no_prompt_is_in_the_lowest_tenth_the_lowest_is_held_out(script):
+    rooms = [room for room in range(12) if room not in lowest_tenth(range(90))]
+    assert split(script, rows_of(script, rooms))[1] == lowest_tenth(rooms)
 
 
 def test_the_rows_of_a_repeated_prompt_are_held_out_together(script):
     trained, held_out, _ = split(script, rows_of(script, [*range(20)] * 3))
-    assert (len(trained), len(held_out)) == (54, 6) and not set(trained) & set(held_out)
+    assert held_out == sorted(lowest_tenth(range(20))) * 3 and len(trained) + len(held_out) == 60
+    assert not set(trained) & set(held_out)
 
 
 def test_a_prompt_with_more_rows_than_are_evaluated_is_still_not_trained_on(script):
     trained, held_out, _ = split(script, rows_of(script, [*range(12)] * 5), eval_samples=2)
-    assert (len(trained), len(held_out)) == (55, 2) and not set(trained) & set(held_out)
+    assert (len(trained), len(held_out)) == (60 - 5 * len(lowest_tenth(range(12))), 2) and not set(trained) & set(
+        held_out
+    )
 
 
 @pytest.mark.parametrize("script", tiny.PAIRS)
@@ -54,7 +79,7 @@ def test_pairs_with_the_prompt_inside_their_conversations_are_held_out_together(
     sides = [(f"Is room {room} free?", no) for room in range(10) for no in ("No.", "Go.", "Eh?")]
     rows = [{"chosen": turns(question, "Yes."), "rejected": turns(question, no)} for question, no in sides]
     trained, held_out, _ = split(script, rows, **CHAT)
-    assert (len(trained), len(held_out)) == (27, 3) and not set(trained) & set(held_out)
+    assert held_out and len(trained) + len(held_out) == 30 and not set(trained) & set(held_out)
 
 
 @pytest.mark.parametrize("script", tiny.PAIRS)
@@ -62,18 +87,18 @@ def test_pairs_with_the_prompt_inside_their_conversations_are_held_out_together(
 def test_pairs_with_the_prompt_inside_their_texts_are_held_out_together_in_any_writing_system(script, mark):
     starts = [f"Is room {room} free{mark}{word} " for room in range(10) for word in ("well", "hm", "so")]
     trained, held_out, _ = split(script, [{"chosen": x + "yes", "rejected": x + "no"} for x in starts])
-    assert (len(trained), len(held_out)) == (27, 3) and not set(trained) & set(held_out)
+    assert held_out and len(trained) + len(held_out) == 30 and not set(trained) & set(held_out)
 
 
 def test_a_conversation_is_held_out_with_those_that_continue_it():
     exchanges = [(f"Is room {room} free?", "Yes.", "Sure?", "Quite.") for room in range(20)]
     rows = [{"messages": turns(*texts[:length])} for texts in exchanges for length in (2, 4)]
     trained, held_out, _ = split("sft", rows, **CHAT)
-    assert (len(trained), len(held_out)) == (36, 4) and not set(trained) & set(held_out)
+    assert sorted(held_out) == sorted(lowest_tenth(range(20)) * 2) and not set(trained) & set(held_out)
 
 
-@pytest.mark.parametrize("rooms", [[1] * 20, [1, 2] * 10], ids=["one prompt", "two prompts"])
-def test_with_too_few_prompts_all_rows_are_trained_on_and_the_output_says_so(script, rooms):
+def test_with_one_prompt_all_rows_are_trained_on_and_the_output_says_so(script):
+    rooms = [1] * 20
     trained, held_out, text = split(script, rows_of(script, rooms))
     assert trained == rooms and not held_out and "--eval_dataset_name" in text
 
@@ -84,9 +109,9 @@ def test_a_run_trains_if_the_pairs_of_only_one_prompt_fit(script):
     assert [row["step"] for row in tiny.run(script, rows, eval_samples=99).metrics] == [1, 2, 3]
 
 
-def test_a_prompt_that_has_most_of_the_rows_is_trained_on(script):
-    trained, held_out, _ = split(script, rows_of(script, [0] * 38 + [1, 2]))
-    assert trained[:38] == [0] * 38 and held_out in ([1], [2])
+def test_how_many_rows_a_prompt_has_does_not_decide_whether_it_is_held_out(script):
+    for often in range(3):
+        assert {*split(script, rows_of(script, [often] * 38 + [0, 1, 2]))[1]} == {*lowest_tenth(range(3))}
 
 
 @pytest.mark.parametrize(("name", "expected"), [(None, [50, 51]), ("validation", [*range(13), 50, 51])])

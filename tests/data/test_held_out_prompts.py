@@ -48,22 +48,22 @@ def shuffled(rooms, seed):
     return random.Random(seed).sample(rooms, len(rooms))
 
 
-def test_adding_dropping_or_reordering_rows_moves_at_most_a_prompt_or_two(script):
+def test_adding_dropping_or_reordering_rows_moves_no_other_prompt(script):
     def held_out(rooms):
         return split(script, [row(script, question(room)) for room in rooms])[1]
 
     rooms = [*range(105)]
     first = held_out(rooms)
-    assert len(first) == 10 and held_out(shuffled(rooms, 0)) == first
-    assert len(held_out([500, *rooms]) ^ first) <= 2 and len(held_out(rooms[1:]) ^ first) <= 2
+    assert 5 <= len(first) <= 15 and held_out(shuffled(rooms, 0)) == first
+    assert held_out([500, *rooms]) - {500} == first and held_out(rooms[50:]) == first - {*rooms[:50]}
 
 
 def test_a_tenth_of_the_distinct_prompts_is_held_out_and_eval_samples_takes_the_first_of_them(script):
-    rooms = [*range(50)]
+    rooms = [*range(100)]
     few = split(script, [row(script, question(room)) for room in rooms], eval_samples=2)[1]
     rows = [row(script, question(room), " Yes" + "!" * i) for room in rooms for i in range(1 + room % 4)]
     trained, held_out = split(script, rows)
-    assert (len(trained), len(held_out), len(few)) == (45, 5, 2) and few < held_out
+    assert 5 <= len(held_out) == 100 - len(trained) <= 15 and len(few) == 2 and few < held_out
 
 
 def test_every_script_and_tokenizer_holds_out_the_same_prompts_as_strings_and_as_chats():
@@ -72,7 +72,7 @@ def test_every_script_and_tokenizer_holds_out_the_same_prompts_as_strings_and_as
         rooms = shuffled([*range(40)] * (1 + seed % 2), seed)
         found[script, "strings"] = split(script, [row(script, question(room)) for room in rooms], kind)[1]
         found[script, "chats"] = split(script, [chat_row(script, turns(question(room))) for room in rooms])[1]
-    assert len(found["sft", "strings"]) == 4 and found == dict.fromkeys(found, found["sft", "strings"])
+    assert 1 < len(found["sft", "strings"]) < 9 and found == dict.fromkeys(found, found["sft", "strings"])
 
 
 def test_the_stages_of_the_tiny_recipe_hold_out_the_same_prompts():
@@ -91,14 +91,14 @@ def test_a_chat_is_held_out_by_its_first_user_turn_in_every_script():
             turns(question(room), *later) for room in range(40) for later in [(), ("Yes.", "Sure?"), ("No.", "Why?")]
         ]
         found[script] = split(script, [chat_row(script, chat) for chat in chats])[1]
-    assert len(found["sft"]) == 4 and found == dict.fromkeys(found, found["sft"])
+    assert 1 < len(found["sft"]) < 9 and found == dict.fromkeys(found, found["sft"])
 
 
 @pytest.mark.parametrize("others", [[], [turns(question(40))]], ids=["all chats", "nearly all chats"])
 def test_the_whole_prompt_counts_where_the_chats_open_with_one_worked_example(others):
     chats = [turns("Is the hall free?", "No.", question(room)) for room in range(40)] + others
     found = {script: split(script, [chat_row(script, chat) for chat in chats])[1] for script in tiny.SCRIPTS}
-    assert len(found["sft"]) == 4 and found == dict.fromkeys(found, found["sft"])
+    assert 1 < len(found["sft"]) < 9 and found == dict.fromkeys(found, found["sft"])
 
 
 def greeted(rooms):
@@ -108,7 +108,7 @@ def greeted(rooms):
 
 def test_chats_that_open_with_the_assistants_greeting_are_as_many_prompts():
     trained, held_out = split("sft", greeted(range(40)))
-    assert (len(trained), len(held_out)) == (36, 4)
+    assert 1 < len(held_out) == 40 - len(trained) < 9
 
 
 def test_a_validation_split_loses_no_chat_to_a_shared_greeting(tmp_path):
@@ -142,4 +142,4 @@ def test_the_pairs_of_a_question_stay_together_where_their_responses_open_alike(
 def test_an_instruction_that_opens_many_pairs_is_not_taken_for_their_prompt(script):
     asked = [f"Answer in style {room % 12}: is room {room} free?" for room in range(240)]
     _, held_out = split(script, [{"chosen": x + " Yes.", "rejected": x + " No."} for x in asked])
-    assert len(held_out) == 24 and len({room % 12 for room in held_out}) > 6
+    assert 12 < len(held_out) < 36 and len({room % 12 for room in held_out}) > 6

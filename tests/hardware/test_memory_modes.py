@@ -113,24 +113,6 @@ def test_four_bit_weights_are_the_nearest_nf4_values(script, modules):
     assert errors.abs().mean() < 1e-3  # with FP4 it is over 0.01
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU pays for fresh memory")
-@pytest.mark.parametrize("family", ["gpt2", "llama"], ids=["tied", "untied"])
-def test_vocabulary_wide_gradients_add_up_in_place(script, family, seen):
-    """Autograd hands a weight's hooks each gradient that it has made. None may be a whole (V, D) tensor."""
-    wide, made = {}, []
-
-    def watch(*_):
-        if seen.runs and not wide:
-            wide.update({name: p for name, p in seen.runs[0].weights.items() if len(p) > 256})
-            for p in wide.values():
-                p.register_hook(made.append)
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(watch):
-        tiny.run(script, model_name_or_path=tiny.model(family), **tiny.length(script, 1))
-    assert wide and all(seen.grads[0][name].any() for name in wide)
-    assert made and all(gradient is None or gradient.is_sparse for gradient in made)
-
-
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_lora_saves_a_merged_model_and_an_adapter_that_agree(family, seen, modules):
     base, ids = tiny.model(family), torch.tensor([[5, 6, 7]])

@@ -1,6 +1,5 @@
 """Choose the rows to train on and the rows to evaluate on."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -43,7 +42,7 @@ def load_data(encode: Callable, layout: Layout, args: Args, splits: dict | None 
             say(f"{seen} of them have a prompt that is trained on, and are {'kept' if eval_split else 'dropped'}")
         rows = rows if eval_split else unseen  # a split that was asked for by name keeps them
     else:
-        train, rows = hold_out(train, key, args.eval_samples)
+        train, rows = hold_out(train, key) if args.eval_samples else (train, [])
     held_out = spread(rows, key, args.eval_samples)
     if len(held_out) < len(rows):
         say(f"Only {len(held_out)} of the {len(rows)} rows that are kept apart are evaluated: see --eval_samples")
@@ -77,19 +76,23 @@ def key_chooser(rows: list) -> Callable[[Any], str]:
     """A row's first key names its prompt, unless very many prompts open so, as with a worked example."""
     distinct = {row.prompt_keys for row in rows}
     counts = Counter(key for keys in distinct for key in set(keys[:-1]))
+    sizes = Counter(row.prompt_keys[0] for row in rows)
     guesses = {key for keys in distinct if keys[0] == GUESSED for key in keys}
-    preambles = {GUESSED} | {key for key, n in counts.items() if n > 16 and (key in guesses or n > len(distinct) / 10)}
+    common = {key for key, n in counts.items() if n > 16 and (key in guesses or sizes[key] > len(rows) / 10)}
+    preambles = {GUESSED} | common
     return lambda row: next((key for key in row.prompt_keys if key not in preambles), row.prompt_keys[-1])
 
 
-def hold_out(rows: list, key: Callable, most: int) -> tuple[list, list]:
-    """A tenth of the prompts, in the order of their digests. So they are the same in every script, and for any seed."""
-    sizes = Counter(map(key, rows))
-    small = sorted(x for x, size in sizes.items() if size <= math.ceil(len(rows) / 10))
-    chosen = set(small[: min(most, max(1, len(sizes) // 10), len(sizes) - 1)])
-    if most and len(rows) > 1 and not chosen:
-        say("Every prompt has over a tenth of the rows, so none is held out. To evaluate, give --eval_dataset_name")
-    return [row for row in rows if key(row) not in chosen], [row for row in rows if key(row) in chosen]
+def hold_out(rows: list, key: Callable) -> tuple[list, list]:
+    """The prompts with a digest in the lowest tenth of all digests. So every script and seed holds out the same."""
+    prompts = set(map(key, rows))
+    chosen = {x for x in prompts if int(x, 16) < 2**64 / 10} or {min(prompts)}
+    if chosen == prompts:
+        say("There are too few prompts to hold any out. To evaluate, give --eval_dataset_name")
+        return rows, []
+    apart = [row for row in rows if key(row) in chosen]
+    say(f"{len(apart)} rows are held out from training. To train on all, give --eval_dataset_name or --eval_samples 0")
+    return [row for row in rows if key(row) not in chosen], apart
 
 
 def spread(rows: list, key: Callable, most: int) -> list:

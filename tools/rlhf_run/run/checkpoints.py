@@ -18,6 +18,8 @@ from ..messages import explained, require, say
 from ..stored import CHECKPOINT, require_finite, write_whole
 from .processes import like, on_host
 
+READING = "0.6"  # the last release that changed how rows are tokenised or split
+
 
 def write_checkpoint(weights: dict, owners: dict, state: dict, metadata: dict[str, str], folder: Path) -> None:
     """`owners` gives each weight's optimiser."""
@@ -27,7 +29,7 @@ def write_checkpoint(weights: dict, owners: dict, state: dict, metadata: dict[st
     others = {name: values.pop(name) for name, x in [*values.items()] if not isinstance(x, Tensor)}
     text, tensors = pack_state(state | {"$optimizer": others})
     tensors = on_host(values | tensors)
-    metadata = {"format_version": "1", "step": str(state["step"]), "state": text} | metadata
+    metadata = {"format_version": "1", "step": str(state["step"]), "state": text, "reading": READING} | metadata
     if RANK == 0:
         require_finite(x for name, x in tensors.items() if name.endswith("/weight"))
         write_whole(folder / CHECKPOINT, lambda path: safetensors.torch.save_file(tensors, path, metadata))
@@ -42,9 +44,9 @@ def read_checkpoint(weights: dict, inputs: dict[str, str], stored: dict[str, str
         values = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         state: dict = unpack_state(stored["state"], values) | {"step": int(stored["step"])}
         before = state.get("inputs", {})
-        if "flags" not in stored:  # it has other digests of the rows, or none
-            say("warning: an earlier release split the rows otherwise, so held-out rows may have been trained on")
-            before = inputs | before
+        if stored.get("reading") != READING:
+            say("warning: an earlier release read and split the rows otherwise, and may have trained on held-out ones")
+            before = inputs | {name: x for name, x in before.items() if not name.startswith("the rows of")}
         changed = [name for name, x in inputs.items() if before.get(name) != x]
         require(not changed, f"since the checkpoint, these have changed: {', '.join(changed)}")
         for path, x in (values | state.pop("$optimizer", {})).items():

@@ -21,7 +21,7 @@ from ..messages import Stopped, progress, require, say
 from ..stored import AFTER_DIVERGING, checkpoint_metadata, how_to_resume
 from ..values import as_number, digest, seed_globals
 from .batches import tokens_that_fit
-from .checkpoints import pack_state, read_checkpoint, unpack_state, write_checkpoint
+from .checkpoints import READING, pack_state, read_checkpoint, unpack_state, write_checkpoint
 from .logs import Logs
 from .processes import on_main, sum_over_processes
 from .upload import push
@@ -50,6 +50,7 @@ class Run:
         is_apart = sum_over_processes(tensor(float(stored != on_main(dict, stored))))
         require(not is_apart, f"the processes do not all see the same checkpoint in {self.folder}: share that folder")
         self.is_saved = bool(stored)
+        self.is_split_anew = self.is_saved and stored.get("reading") != READING
         state, self.moments = read_checkpoint(self.weights, inputs, stored, self.folder) if stored else ({}, {})
         self.state: dict = {"step": 0, "elapsed": 0.0, "logged": {}} | state | {"inputs": inputs}  # of a whole step
         self.step: int = state.get("step", 0)
@@ -65,6 +66,8 @@ class Run:
             p, moments = self.moments.popitem()
             self.owners[p].state[p] |= moments
         self.total_steps = min(total_steps, 3) if self.args.sanity_check else total_steps
+        if self.is_split_anew:  # its epochs may be shorter now, and so be over already
+            self.total_steps = max(self.total_steps, self.step)
         require(self.step <= self.total_steps, f"the checkpoint is already at step {self.step}: make the run longer")
         self.plan = digest([self.source, self.total_steps])
         if self.state.pop("finished", None) == self.plan:  # by a `break`, which still holds
