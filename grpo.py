@@ -42,7 +42,7 @@ from tqdm import tqdm
 from rlhf_kernels import output_head, token_logprobs, tune_for_cpu
 
 SCRIPT = "grpo"
-SHOWN = ".*/(scores|kl|equal_groups|stop_rate|response_length|unscored|reward_fn/.*)"  # the metrics that are printed
+SHOWN = ".*/(scores|kl|equal_groups|stop_rate|response_length|unscored.*|reward_fn/.*)"  # the metrics that are printed
 
 
 @dataclass
@@ -151,14 +151,13 @@ def train(run: Run, models: Models, rows: list[Row], args: Args) -> None:
 
         # 1. Sample G responses to each of the next prompts, and score them. The policy that samples is pi_old.
         prompts = next_prompts(rows, step, args.batch_size // args.group_size, args)
-        old = roll_out(models, prompts, args.group_size, step)
+        old = roll_out(models, prompts, args.group_size, step, with_reference=args.kl_coef > 0)
         run.metrics |= models.summarise(run, old, "objective") | {"episode": step * args.batch_size}
 
         # 2. Every token of a response gets its score's standing within its group.
         groups = old.scores.view(-1, args.group_size)
         advantages = group_advantages(groups).view(-1, 1)  # (B, 1)
         run.metrics["objective/equal_groups"] = (groups.amin(1) == groups.amax(1)).float().mean()  # they teach nothing
-        run.metrics["objective/group_std"] = groups.std(1).mean()
 
         # 3. Descend on eq. 3, negated, once for each minibatch of each epoch. In the first update pi is still pi_old,
         # so the ratio is 1 and the mean policy loss is 0. But its gradient is not 0: it is -A times that of log pi.
@@ -168,13 +167,16 @@ def train(run: Run, models: Models, rows: list[Row], args: Args) -> None:
                 logprobs, entropy = models.policy([old.texts[i] for i in part], mask)
                 ratio = (logprobs - old.logprobs[part]).exp()
                 policy_loss = clipped_policy_loss(ratio, advantages[part], args.cliprange)
-                kl = kl_penalty(logprobs, old.ref_logprobs[part])
-                loss = policy_loss + args.kl_coef * kl  # per token. NaN in its padding would spread
+                loss = policy_loss  # per token. NaN in its padding would spread
 
                 # Each token's share of the mean: first over its response (eq. 3's 1 / |o|), and then over responses.
                 share = mask / mask.sum(1, keepdim=True) / len(minibatch)
+                if old.ref_logprobs is not None:
+                    kl = kl_penalty(logprobs, old.ref_logprobs[part])
+                    loss = loss + args.kl_coef * kl
+                    run.record({"loss/kl_avg": kl}, share)
                 (loss * share).sum().backward()
-                run.record({"train/loss": loss, "loss/policy_avg": policy_loss, "loss/kl_avg": kl}, share)
+                run.record({"train/loss": loss, "loss/policy_avg": policy_loss}, share)
                 models.record_policy(run, ratio, entropy, mask, is_clipped=policy_loss > -ratio * advantages[part])
 
             run.clip_gradients(args.max_grad_norm)
@@ -188,16 +190,17 @@ class Rollout(NamedTuple):
     texts: list[Text]  # the tokens of each prompt and its response
     mask: Tensor  # (B, T)
     logprobs: Tensor  # (B, T): log pi_old of each token, and 0 where masked
-    ref_logprobs: Tensor  # (B, T): likewise log pi_ref
+    ref_logprobs: Tensor | None  # (B, T): likewise log pi_ref, unless there is no KL penalty to use it
     scores: Tensor  # (B,)
     samples: list[dict]  # each response as text, for the log
 
 
-def roll_out(models: Models, prompts: list[Row], copies: int, step: int) -> Rollout:
+def roll_out(models: Models, prompts: list[Row], copies: int, step: int, with_reference: bool = True) -> Rollout:
     """So many responses to each prompt. Their random numbers depend on the seed and the step. Step 0 is evaluation."""
     texts, logprobs, mask = models.sample(prompts, copies, step)  # from the whole softmax, with no top-k or top-p
     scores, samples = models.score(prompts, texts)  # the reward model's, the reward function's, or their sum
-    return Rollout(texts, mask, logprobs, models.measure(models.reference.logprobs, texts, mask), scores, samples)
+    ref_logprobs = models.measure(models.reference.logprobs, texts, mask) if with_reference else None
+    return Rollout(texts, mask, logprobs, ref_logprobs, scores, samples)
 
 
 def evaluate(run: Run, models: Models, rows: list[Row], prefix: str) -> dict:
@@ -297,7 +300,7 @@ class Models:
 
     def encode(self, row: dict) -> Row:
         """A row with a `prompt` or `messages`. A chat loses a final assistant turn, and gets the generation prompt."""
-        name = "prompt" if row.get("messages") is None else "messages"
+        name = "prompt" if row.get("messages") is None or isinstance(row.get("prompt"), list) else "messages"
         prompt = self.tokenizer.read(row, name)
         if isinstance(prompt, str):
             ids = self.tokenizer.text_ids(prompt)
@@ -317,9 +320,8 @@ class Models:
         budget = 32 * (self.args.micro_batch_tokens or MICRO_BATCH_TOKENS)  # without gradients, many more tokens fit
         for part in micro_batches({i: len(ids) + size for i, ids in enumerate(starts)}, budget):
             with autocast(self.args):
-                tokens[part], logprobs[part] = self.policy.sample(
-                    [starts[i] for i in part], uniforms[part], self.stop_ids
-                )
+                drawn = self.policy.sample([starts[i] for i in part], uniforms[part], self.stop_ids)
+            tokens[part], logprobs[part] = drawn
         texts = [Text(start + ids[ids >= 0].tolist(), len(start)) for start, ids in zip(starts, tokens.cpu())]
         return texts, logprobs, tokens >= 0
 
@@ -372,13 +374,15 @@ class Models:
 
     def summarise(self, run: Run, rollout: Rollout, prefix: str) -> dict:
         """Means per response. `kl` is a sum over its sampled tokens, and so can be negative by chance."""
-        kl = (rollout.logprobs - rollout.ref_logprobs).sum(1)
-        samples = [sample | {"kl": x} for sample, x in zip(rollout.samples, kl.tolist())]
+        samples = rollout.samples
+        if rollout.ref_logprobs is not None:
+            kl = (rollout.logprobs - rollout.ref_logprobs).sum(1)
+            samples = [sample | {"kl": x} for sample, x in zip(samples, kl.tolist())]
         if prefix != "objective":
             run.samples += samples
             print(*(f"  {x['prompt'][-200:]!r} -> {x['response']!r}" for x in samples[:4]), sep="\n")
         names = {"score": "scores", "kl": "kl", "length": "response_length", "stopped": "stop_rate"}
-        means = {name: np.mean([sample[key] for sample in samples]) for key, name in names.items()}
+        means = {name: np.mean([sample[key] for sample in samples]) for key, name in names.items() if key in samples[0]}
         return {f"{prefix}/{name}": x for name, x in means.items()}
 
     def to_save(self, run: Run) -> Any:
@@ -547,7 +551,9 @@ class Tokenizer:
     """A transformers tokenizer, `hf`, and the control tokens with which its chat template marks turns."""
 
     def __init__(self, path: str) -> None:
-        hf = self.hf = transformers.AutoTokenizer.from_pretrained(path)
+        named = transformers.AutoTokenizer.from_pretrained(path).special_tokens_map  # it may not obey tokenizer.json
+        require(transformers.utils.has_file(path, "tokenizer.json"), "it has no tokenizer.json")
+        hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **named)
         self.opening = hf.encode("")  # BOS, if the tokenizer adds that
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]
         self.frame = self.render(exchange, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"
@@ -564,6 +570,7 @@ class Tokenizer:
 
     def piece_ids(self, piece: str, after: str = "") -> list[int]:
         """A piece of a chat, where it follows `after`. Tokenised alone, it could gain a leading space."""
+        after = after[max((x.start() for x in self.controls.finditer(after)), default=0) :]  # no merge crosses one
         head, ids = (self.hf.encode(x, add_special_tokens=False) for x in (after, after + piece))
         if ids[: len(head)] == head:
             return ids[len(head) :]
@@ -581,13 +588,11 @@ class Tokenizer:
     def read(self, row: dict, name: str) -> Any:
         """A row's cell, which is a string or a list of turns."""
         cell: Any = row.get(name)
-        require(cell not in (None, []) and str(cell).strip(), f"no {name} among the columns {list(row)}", Dropped)
+        require(cell not in (None, []) and str(cell).strip(), f"with no {name} among the columns {list(row)}", Dropped)
         is_chat = isinstance(cell, list) and all(map(is_plain_turn, cell))
         is_text = isinstance(cell, str) and name != "messages" and not re.match(r"\[\s*\{", cell)
         require(is_chat or is_text, f"{name} is neither plain text nor a list of plain turns", NeedsRunner)
-        text = "\n".join(turn["content"] for turn in cell) if is_chat else cell
-        require(not re.search("[\ud800-\ue000]", text), f"{name} has broken Unicode", NeedsRunner)
-        require(is_text or not self.controls.search(text), "a control token inside a turn", Dropped)
+        require(is_text or not self.controls.search(str(cell)), "with a control token inside a turn", Dropped)
         return cell
 
 
@@ -626,11 +631,15 @@ def encode_split(splits: Any, split: str, encode: Callable) -> list[Row]:
     for row in tqdm(splits[split], "Tokenising", leave=False, delay=3, disable=None):
         odd = [x for x in row if x != x.strip().lower() or x.startswith("input_ids") or (x == "tools" and row[x])]
         require(not odd, f"this script does not read the columns {odd}", NeedsRunner)
+        text = json.dumps(row, ensure_ascii=False, default=str)
+        require(len(text) < 10**6 and not re.search("[\ud800-\ue000]", text), "a huge or broken row", NeedsRunner)
         try:
             kept.append(encode(row))
         except Dropped as reason:
             dropped[str(reason)] += 1
-    report = f"kept {len(kept)} of {len(splits[split])} rows" + "".join(f"; {n} {x}" for x, n in dropped.items())
+    report = f"kept {len(kept)} of {len(splits[split])} rows" + "".join(
+        f"; dropped {n} {x}" for x, n in dropped.items()
+    )
     require(len(kept) >= max(1, dropped.total()), report, NeedsRunner)
     print(f"{split}: {report}")
     return kept
@@ -667,7 +676,7 @@ ENCODERS = transformers.MODEL_FOR_MASKED_LM_MAPPING
 
 def load_model(auto: Any, path: str, **options: Any) -> tuple[Any, Tokenizer, set[str]]:
     """A model with dropout off, its tokenizer, and the weights that its files lack."""
-    with explained(f"cannot load {path}"):
+    with explained(f"cannot load {path}" if os.path.isdir(path) else f"no folder {path}, and no usable Hub model"):
         require(not transformers.utils.find_adapter_config_file(path), "it is a LoRA adapter")
         model, info = auto.from_pretrained(path, dtype=torch.float32, output_loading_info=True, **options)
         require(not hasattr(model.config, "quantization_config"), "it is quantised")
@@ -712,6 +721,7 @@ class Run:
         self.metrics: dict[str, Any] = {}  # of the current step
         self.sums: dict[str, Any] = {}  # what `record` has gathered in it
         self.samples: list[dict] = []  # what it adds to samples.jsonl
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     def steps(self, total_steps: int, *optimizers: torch.optim.Optimizer) -> Iterator[int]:
         require(total_steps or self.held_out, "nothing to train, and no rows to evaluate: see --eval_samples")
@@ -759,7 +769,6 @@ class Run:
 
     def log(self) -> None:
         if not self.state["logged"]:  # only now, so that a command that fails at once can be given again
-            self.folder.mkdir(parents=True, exist_ok=True)
             with open(self.folder / "args.yaml", "x") as file:
                 yaml.safe_dump(asdict(self.args), file, sort_keys=False)
             (self.folder / "script.py").write_bytes(self.source)

@@ -47,7 +47,7 @@ from tqdm import tqdm
 from rlhf_kernels import masked_gae, output_head, token_logprobs, tune_for_cpu
 
 SCRIPT = "ppo"
-SHOWN = ".*/(scores|kl|rlhf_reward|stop_rate|response_length|unscored|reward_fn/.*)"  # the metrics that are printed
+SHOWN = ".*/(scores|kl|rlhf_reward|stop_rate|response_length|unscored.*|reward_fn/.*)"  # the metrics that are printed
 
 
 @dataclass
@@ -126,13 +126,13 @@ def shaped_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> 
     return (-kl_coef * kl).scatter_add(1, last_token, scores[:, None])  # rewards[b, last_token[b]] += scores[b]
 
 
-def score_shift(scores: Tensor, values: Tensor, mask: Tensor) -> float:
-    """Not from a paper: how far the first scores are above what the critic expects. Every score loses this constant.
+def score_shift(rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Not from a paper: how far the last tokens' rewards are above their values, on average. Every score loses this.
 
-    Until a critic had learnt it, GAE would credit it to the last tokens, and so teach the policy to stop at once.
+    Until the critic had learnt such an offset, GAE would credit it to the last tokens, and teach the policy to stop.
     """
     last_token = mask.sum(1, keepdim=True) - 1
-    return (scores.mean() - values.gather(1, last_token).mean()).item()
+    return (rewards - values).gather(1, last_token).mean()
 
 
 def whiten(x: Tensor, mask: Tensor) -> Tensor:
@@ -186,11 +186,10 @@ def train(run: Run, models: Models, rows: list[Row], args: Args) -> None:
         run.metrics |= models.summarise(run, old, "objective")
 
         # 2. Rewards: the KL penalty on each token, and the score on the last.
-        if step == 1:
-            run.state["score_shift"] = score_shift(old.scores, old_values, old.mask)
-        scores = old.scores - run.state.get("score_shift", 0.0)
         kl = old.logprobs - old.ref_logprobs  # summed over a sampled response, this estimates KL(pi || pi_ref)
-        rewards = shaped_rewards(scores, kl, old.mask, kl_coef)
+        shift = score_shift(shaped_rewards(old.scores, kl, old.mask, kl_coef), old_values, old.mask)
+        rewards = shaped_rewards(old.scores - shift, kl, old.mask, kl_coef)
+        run.metrics["objective/score_shift"] = shift
         if args.whiten_rewards:
             rewards = whiten(rewards, old.mask) + rewards[old.mask].mean()
 
@@ -348,7 +347,7 @@ class Models:
 
     def encode(self, row: dict) -> Row:
         """A row with a `prompt` or `messages`. A chat loses a final assistant turn, and gets the generation prompt."""
-        name = "prompt" if row.get("messages") is None else "messages"
+        name = "prompt" if row.get("messages") is None or isinstance(row.get("prompt"), list) else "messages"
         prompt = self.tokenizer.read(row, name)
         if isinstance(prompt, str):
             ids = self.tokenizer.text_ids(prompt)
@@ -368,9 +367,8 @@ class Models:
         budget = 32 * (self.args.micro_batch_tokens or MICRO_BATCH_TOKENS)  # without gradients, many more tokens fit
         for part in micro_batches({i: len(ids) + size for i, ids in enumerate(starts)}, budget):
             with autocast(self.args):
-                tokens[part], logprobs[part] = self.policy.sample(
-                    [starts[i] for i in part], uniforms[part], self.stop_ids
-                )
+                drawn = self.policy.sample([starts[i] for i in part], uniforms[part], self.stop_ids)
+            tokens[part], logprobs[part] = drawn
         texts = [Text(start + ids[ids >= 0].tolist(), len(start)) for start, ids in zip(starts, tokens.cpu())]
         return texts, logprobs, tokens >= 0
 
@@ -613,7 +611,9 @@ class Tokenizer:
     """A transformers tokenizer, `hf`, and the control tokens with which its chat template marks turns."""
 
     def __init__(self, path: str) -> None:
-        hf = self.hf = transformers.AutoTokenizer.from_pretrained(path)
+        named = transformers.AutoTokenizer.from_pretrained(path).special_tokens_map  # it may not obey tokenizer.json
+        require(transformers.utils.has_file(path, "tokenizer.json"), "it has no tokenizer.json")
+        hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **named)
         self.opening = hf.encode("")  # BOS, if the tokenizer adds that
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]
         self.frame = self.render(exchange, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"
@@ -630,6 +630,7 @@ class Tokenizer:
 
     def piece_ids(self, piece: str, after: str = "") -> list[int]:
         """A piece of a chat, where it follows `after`. Tokenised alone, it could gain a leading space."""
+        after = after[max((x.start() for x in self.controls.finditer(after)), default=0) :]  # no merge crosses one
         head, ids = (self.hf.encode(x, add_special_tokens=False) for x in (after, after + piece))
         if ids[: len(head)] == head:
             return ids[len(head) :]
@@ -647,13 +648,11 @@ class Tokenizer:
     def read(self, row: dict, name: str) -> Any:
         """A row's cell, which is a string or a list of turns."""
         cell: Any = row.get(name)
-        require(cell not in (None, []) and str(cell).strip(), f"no {name} among the columns {list(row)}", Dropped)
+        require(cell not in (None, []) and str(cell).strip(), f"with no {name} among the columns {list(row)}", Dropped)
         is_chat = isinstance(cell, list) and all(map(is_plain_turn, cell))
         is_text = isinstance(cell, str) and name != "messages" and not re.match(r"\[\s*\{", cell)
         require(is_chat or is_text, f"{name} is neither plain text nor a list of plain turns", NeedsRunner)
-        text = "\n".join(turn["content"] for turn in cell) if is_chat else cell
-        require(not re.search("[\ud800-\ue000]", text), f"{name} has broken Unicode", NeedsRunner)
-        require(is_text or not self.controls.search(text), "a control token inside a turn", Dropped)
+        require(is_text or not self.controls.search(str(cell)), "with a control token inside a turn", Dropped)
         return cell
 
 
@@ -692,11 +691,15 @@ def encode_split(splits: Any, split: str, encode: Callable) -> list[Row]:
     for row in tqdm(splits[split], "Tokenising", leave=False, delay=3, disable=None):
         odd = [x for x in row if x != x.strip().lower() or x.startswith("input_ids") or (x == "tools" and row[x])]
         require(not odd, f"this script does not read the columns {odd}", NeedsRunner)
+        text = json.dumps(row, ensure_ascii=False, default=str)
+        require(len(text) < 10**6 and not re.search("[\ud800-\ue000]", text), "a huge or broken row", NeedsRunner)
         try:
             kept.append(encode(row))
         except Dropped as reason:
             dropped[str(reason)] += 1
-    report = f"kept {len(kept)} of {len(splits[split])} rows" + "".join(f"; {n} {x}" for x, n in dropped.items())
+    report = f"kept {len(kept)} of {len(splits[split])} rows" + "".join(
+        f"; dropped {n} {x}" for x, n in dropped.items()
+    )
     require(len(kept) >= max(1, dropped.total()), report, NeedsRunner)
     print(f"{split}: {report}")
     return kept
@@ -733,7 +736,7 @@ ENCODERS = transformers.MODEL_FOR_MASKED_LM_MAPPING
 
 def load_model(auto: Any, path: str, **options: Any) -> tuple[Any, Tokenizer, set[str]]:
     """A model with dropout off, its tokenizer, and the weights that its files lack."""
-    with explained(f"cannot load {path}"):
+    with explained(f"cannot load {path}" if os.path.isdir(path) else f"no folder {path}, and no usable Hub model"):
         require(not transformers.utils.find_adapter_config_file(path), "it is a LoRA adapter")
         model, info = auto.from_pretrained(path, dtype=torch.float32, output_loading_info=True, **options)
         require(not hasattr(model.config, "quantization_config"), "it is quantised")
@@ -778,6 +781,7 @@ class Run:
         self.metrics: dict[str, Any] = {}  # of the current step
         self.sums: dict[str, Any] = {}  # what `record` has gathered in it
         self.samples: list[dict] = []  # what it adds to samples.jsonl
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     def steps(self, total_steps: int, *optimizers: torch.optim.Optimizer) -> Iterator[int]:
         require(total_steps or self.held_out, "nothing to train, and no rows to evaluate: see --eval_samples")
@@ -825,7 +829,6 @@ class Run:
 
     def log(self) -> None:
         if not self.state["logged"]:  # only now, so that a command that fails at once can be given again
-            self.folder.mkdir(parents=True, exist_ok=True)
             with open(self.folder / "args.yaml", "x") as file:
                 yaml.safe_dump(asdict(self.args), file, sort_keys=False)
             (self.folder / "script.py").write_bytes(self.source)

@@ -298,13 +298,13 @@ def read_pair(tokenizer: Tokenizer, row: dict, limit: int) -> tuple[list[Text], 
             texts.append(Text(head + tokenizer.piece_ids(response, after=asked), len(head)))
         prompt = chats[0][:-1]
     require(max(len(text.ids) for text in texts) <= limit, f"longer than {limit} tokens (see --max_length)", Dropped)
-    require(texts[0] not in texts[1:], "chosen equal to rejected", Dropped)
+    require(texts[0] not in texts[1:], "with chosen equal to rejected", Dropped)
     return texts, prompt_key(prompt)
 
 
 def split_chat(tokenizer: Tokenizer, turns: list[dict], row: dict) -> tuple[str, str]:
     """A chat's prompt, and its last turn as it would be sampled after that, up to the token that ends it."""
-    require(len(turns) > 1 and turns[-1]["role"] == "assistant", "no response after another turn", Dropped)
+    require(len(turns) > 1 and turns[-1]["role"] == "assistant", "with no response after another turn", Dropped)
     prompt, whole = tokenizer.render(turns[:-1], row, ask=True), tokenizer.render(turns, row)
     response, end, _ = whole.removeprefix(prompt).partition(tokenizer.end_of_turn)
     is_as_sampled = whole.startswith(prompt) and end and whole.count("</think>") < 2
@@ -323,7 +323,9 @@ class Tokenizer:
     """A transformers tokenizer, `hf`, and the control tokens with which its chat template marks turns."""
 
     def __init__(self, path: str) -> None:
-        hf = self.hf = transformers.AutoTokenizer.from_pretrained(path)
+        named = transformers.AutoTokenizer.from_pretrained(path).special_tokens_map  # it may not obey tokenizer.json
+        require(transformers.utils.has_file(path, "tokenizer.json"), "it has no tokenizer.json")
+        hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **named)
         self.opening = hf.encode("")  # BOS, if the tokenizer adds that
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]
         self.frame = self.render(exchange, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"
@@ -340,6 +342,7 @@ class Tokenizer:
 
     def piece_ids(self, piece: str, after: str = "") -> list[int]:
         """A piece of a chat, where it follows `after`. Tokenised alone, it could gain a leading space."""
+        after = after[max((x.start() for x in self.controls.finditer(after)), default=0) :]  # no merge crosses one
         head, ids = (self.hf.encode(x, add_special_tokens=False) for x in (after, after + piece))
         if ids[: len(head)] == head:
             return ids[len(head) :]
@@ -357,13 +360,11 @@ class Tokenizer:
     def read(self, row: dict, name: str) -> Any:
         """A row's cell, which is a string or a list of turns."""
         cell: Any = row.get(name)
-        require(cell not in (None, []) and str(cell).strip(), f"no {name} among the columns {list(row)}", Dropped)
+        require(cell not in (None, []) and str(cell).strip(), f"with no {name} among the columns {list(row)}", Dropped)
         is_chat = isinstance(cell, list) and all(map(is_plain_turn, cell))
         is_text = isinstance(cell, str) and name != "messages" and not re.match(r"\[\s*\{", cell)
         require(is_chat or is_text, f"{name} is neither plain text nor a list of plain turns", NeedsRunner)
-        text = "\n".join(turn["content"] for turn in cell) if is_chat else cell
-        require(not re.search("[\ud800-\ue000]", text), f"{name} has broken Unicode", NeedsRunner)
-        require(is_text or not self.controls.search(text), "a control token inside a turn", Dropped)
+        require(is_text or not self.controls.search(str(cell)), "with a control token inside a turn", Dropped)
         return cell
 
 
@@ -402,11 +403,15 @@ def encode_split(splits: Any, split: str, encode: Callable) -> list[Row]:
     for row in tqdm(splits[split], "Tokenising", leave=False, delay=3, disable=None):
         odd = [x for x in row if x != x.strip().lower() or x.startswith("input_ids") or (x == "tools" and row[x])]
         require(not odd, f"this script does not read the columns {odd}", NeedsRunner)
+        text = json.dumps(row, ensure_ascii=False, default=str)
+        require(len(text) < 10**6 and not re.search("[\ud800-\ue000]", text), "a huge or broken row", NeedsRunner)
         try:
             kept.append(encode(row))
         except Dropped as reason:
             dropped[str(reason)] += 1
-    report = f"kept {len(kept)} of {len(splits[split])} rows" + "".join(f"; {n} {x}" for x, n in dropped.items())
+    report = f"kept {len(kept)} of {len(splits[split])} rows" + "".join(
+        f"; dropped {n} {x}" for x, n in dropped.items()
+    )
     require(len(kept) >= max(1, dropped.total()), report, NeedsRunner)
     print(f"{split}: {report}")
     return kept
@@ -443,7 +448,7 @@ ENCODERS = transformers.MODEL_FOR_MASKED_LM_MAPPING
 
 def load_model(auto: Any, path: str, **options: Any) -> tuple[Any, Tokenizer, set[str]]:
     """A model with dropout off, its tokenizer, and the weights that its files lack."""
-    with explained(f"cannot load {path}"):
+    with explained(f"cannot load {path}" if os.path.isdir(path) else f"no folder {path}, and no usable Hub model"):
         require(not transformers.utils.find_adapter_config_file(path), "it is a LoRA adapter")
         model, info = auto.from_pretrained(path, dtype=torch.float32, output_loading_info=True, **options)
         require(not hasattr(model.config, "quantization_config"), "it is quantised")
@@ -488,6 +493,7 @@ class Run:
         self.metrics: dict[str, Any] = {}  # of the current step
         self.sums: dict[str, Any] = {}  # what `record` has gathered in it
         self.samples: list[dict] = []  # what it adds to samples.jsonl
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     def steps(self, total_steps: int, *optimizers: torch.optim.Optimizer) -> Iterator[int]:
         require(total_steps or self.held_out, "nothing to train, and no rows to evaluate: see --eval_samples")
@@ -535,7 +541,6 @@ class Run:
 
     def log(self) -> None:
         if not self.state["logged"]:  # only now, so that a command that fails at once can be given again
-            self.folder.mkdir(parents=True, exist_ok=True)
             with open(self.folder / "args.yaml", "x") as file:
                 yaml.safe_dump(asdict(self.args), file, sort_keys=False)
             (self.folder / "script.py").write_bytes(self.source)

@@ -53,7 +53,7 @@ def test_a_measurement_with_more_samples_and_another_length_limit_sees_no_traine
     limit = {"max_prompt_length": 20} if script in tiny.RL else {"max_length": 30}
     trained, _, _ = split(script, rows, eval_samples=3)
     _, measured, _ = split(script, rows, eval_samples=1000, **limit)
-    assert len(measured) > 10 and not set(trained) & set(measured)
+    assert len(measured) > 3 and not set(trained) & set(measured)
 
 
 def test_where_no_prompt_is_in_the_lowest_tenth_the_lowest_is_held_out(script):

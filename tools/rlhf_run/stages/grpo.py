@@ -10,6 +10,7 @@ from ..models.language import load_trained_lm
 from ..models.policies import GRPOPolicy
 from ..models.shared_prompts import pack
 from ..run.batches import micro_batches
+from ..run.steps import Run
 from .rl import RLStage
 
 Flags = RLArgs
@@ -23,6 +24,12 @@ class Models(RLStage):
         self.tokenizer, loaded, self.save_model = load_trained_lm(args)
         self.examples = 4 * getattr(args, "group_size", 4)
         self.surround(GRPOPolicy(loaded.model, args), [loaded])
+
+    def summarise(self, run: Run, rollout: Any, prefix: str) -> dict:
+        means = super().summarise(run, rollout, prefix)
+        if prefix == "objective" and hasattr(self.args, "group_size"):
+            means["objective/group_std"] = rollout.scores.view(-1, self.args.group_size).std(1).mean().item()
+        return means
 
     def batches(self, texts: list[Text], rows: Iterable[int]) -> list[tuple[list[int], int]]:
         """The responses that share a prompt stay together."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..data.prompts import Prompt, prompt_id
 from ..data.tokenizer import Text, Tokenizer, text_of
 from ..devices import tensor
+from ..flags import Args
 from ..messages import say
 from ..models.reward_functions import RewardFunction
 from ..models.reward_models import RewardModel
@@ -42,31 +43,29 @@ class Scorer:
             columns["reward_model_score"] = scores.tolist()
             if args.missing_eos_penalty == "auto" and self.reward_model.is_ours and is_meant_to_stop:
                 scores = torch.where(stopped, scores, self.script.cut_off_score(scores))
+        peers = [[("group", i // copies), ("prompt", prompt_id(row)), "batch"] for i, row in enumerate(rows)]
+        trained = logged = scores
         if self.reward_fn:
             with in_all_processes():
                 columns |= on_main(self.reward_fn.score, run, rows, texts, samples)
-            own = tensor(columns["reward_fn_score"])
-            scores = scores + (own.nan_to_num() if self.reward_model else own)
+            parts = [x for name, x in columns.items() if name.startswith("reward_fn/")] or [columns["reward_fn_score"]]
+            trained = scores + tensor([sum(own) for own in zip(*(fill_in(part, peers) for part in parts))])
+            own = tensor(columns["reward_fn_score"])  # the sum of the parts that apply
+            logged = scores + (own.nan_to_num() if self.reward_model else own)
         if run.step == 1 and run.step > run.state["step"]:
-            if columns and len(texts) > 1 and scores.amin() == scores.amax():
-                say(
-                    "warning: every response has the same score, which teaches nothing. Is the reward wired up rightly?"
-                )
+            if columns and len(texts) > 1 and logged.amin() == logged.amax():
+                say("warning: every response has the same score, which teaches nothing. Check the reward")
             if is_meant_to_stop and stopped.float().mean() < 0.1:
                 say(
                     "warning: few responses stop, so most are scored unfinished. See --response_length and --stop_token"
                 )
-        if args.missing_eos_score is not None:
-            scores = torch.where(stopped, scores, args.missing_eos_score)
-        elif isinstance(args.missing_eos_penalty, float):
-            scores = torch.where(stopped, scores, scores - args.missing_eos_penalty)
+        trained, logged = (with_missing_eos_rule(x, stopped, args) for x in (trained, logged))
 
-        columns = {"score": scores.tolist(), **columns, "stopped": stopped.tolist()}
+        columns = {"score": logged.tolist(), **columns, "stopped": stopped.tolist()}
         for i, (sample, row, text) in enumerate(zip(samples, rows, texts)):
             sample |= {name: jsonable(values[i]) for name, values in columns.items()}
             sample |= {"length": len(text.ids) - text.start, "prompt_id": prompt_id(row), "row": row.columns}
-        peers = [[("group", i // copies), ("prompt", x["prompt_id"]), "batch"] for i, x in enumerate(samples)]
-        return tensor(fill_in(columns["score"], peers)), samples
+        return tensor(fill_in(torch.where(logged.isnan(), math.nan, trained).tolist(), peers)), samples
 
     def decode(self, row: Prompt, text: Text) -> dict:
         """A response keeps all tokens but EOS. It is decoded after its prompt: alone, it could lose a leading space."""
@@ -79,12 +78,21 @@ class Scorer:
         return {"prompt": prompt, "response": whole[common_length(before, whole) :]}
 
 
-def fill_in(scores: list[float], peers: list[list]) -> list[float]:
-    """An unscored response must teach nothing, so it gets the mean of its group, its prompt, or else the batch."""
+def with_missing_eos_rule(scores: Tensor, stopped: Tensor, args: Args) -> Tensor:
+    if args.missing_eos_score is not None:
+        return torch.where(stopped, scores, args.missing_eos_score)
+    if isinstance(args.missing_eos_penalty, float):
+        return torch.where(stopped, scores, scores - args.missing_eos_penalty)
+    return scores
+
+
+def fill_in(scores: list, peers: list[list]) -> list[float]:
+    """A missing score or part must teach nothing, so it gets the mean of its group, its prompt, or else the batch."""
+    is_missing = [score is None or math.isnan(score) for score in scores]
     scored = defaultdict(list)
-    for score, keys in zip(scores, peers):
-        for key in [] if math.isnan(score) else keys:
+    for score, keys, lacks in zip(scores, peers, is_missing):
+        for key in [] if lacks else keys:
             scored[key].append(score)
     means = {key: mean(values) for key, values in scored.items()}
-    nearest = [next(means[key] for key in keys if key in means) for keys in peers]
-    return [usual if math.isnan(score) else score for score, usual in zip(scores, nearest)]
+    nearest = [next((means[key] for key in keys if key in means), 0.0) for keys in peers]
+    return [usual if lacks else score for score, usual, lacks in zip(scores, nearest, is_missing)]
