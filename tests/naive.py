@@ -64,7 +64,6 @@ def assert_same_rl(script, advantages, loss, module=None, **changes):
     """
     out = run_recorded(script, SCORE, PROMPTS, module, **SETTINGS | changes)
     policy, reference, everyone = tiny.load(WORDS).double(), tiny.load(WORDS).double(), []
-    shifts = []
     policy.critic = torch.nn.Linear(16, 1).double()
     policy.critic.weight.data.zero_(), policy.critic.bias.data.zero_()
 
@@ -87,10 +86,10 @@ def assert_same_rl(script, advantages, loss, module=None, **changes):
         expected["stop_rate"] = np.mean([e.y[-1] == 0 for e in episodes])
         expected |= {"rlhf_reward": score - 0.3 * kl} if script == "ppo" else {}
         assert {key: out.metrics[step - 1][f"objective/{key}"] for key in expected} == pytest.approx(expected, abs=1e-3)
-        if script == "ppo":  # its critic starts at 0, so the first batch's mean score comes off every score
-            shifts.append(score)
+        if script == "ppo":  # on average, a last token's reward is its value
+            shift = np.mean([e.score - 0.3 * (e.old - e.ref)[-1] - e.old_values[-1] for e in episodes])
             for e in episodes:
-                e.score -= shifts[0]
+                e.score -= shift
         advantages(episodes)
         everyone.extend(episodes)
         for epoch in range(2):
@@ -185,4 +184,4 @@ def assert_reaches_the_exact_optimum(script, module=None, **changes):
     end = distribution(tiny.run(script, [{"prompt": "d"}], module, **flags | changes).folder, responses)
     before, after = ((p.exp() * (p - (start + scores / 0.5).log_softmax(0))).sum().item() for p in (start, end))
     print(f"KL to the optimum: {before:.3f} before, {after:.4f} after")
-    assert start.exp().sum() == pytest.approx(1) and before > 0.5 and after < 0.02
+    assert start.exp().sum() == pytest.approx(1) and before > 0.5 and after < 0.005

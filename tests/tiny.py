@@ -193,7 +193,8 @@ def start_up(script, rows=None, **changes):
         found.rows, found.held_out = run.data.rows, run.data.held_out
         return []
 
-    with mock.patch.object(Run, "steps", instead_of_steps), contextlib.redirect_stdout(io.StringIO()) as out:
+    any_share = mock.patch.object(rlhf_run.data.rows, "lost", return_value=0)  # of the rows may be dropped
+    with mock.patch.object(Run, "steps", instead_of_steps), any_share, contextlib.redirect_stdout(io.StringIO()) as out:
         module.main(module.Args(**values))
     found.text, found.numbers = out.getvalue(), numbers(out.getvalue())
     return found

@@ -68,3 +68,15 @@ def test_grpo_writes_a_few_whole_training_groups():
     out = tiny.run("grpo", batch_size=24, group_size=3, num_ppo_epochs=1)
     prompts = [x["prompt"] for x in tiny.read_rows(out.folder / "train_samples.jsonl")]
     assert 3 < len(prompts) < 24 and prompts == [prompt for prompt in dict.fromkeys(prompts) for _ in range(3)]
+
+
+def test_dpo_shows_greedy_responses_from_before_and_after_training():
+    rows = tiny.write_rows(tiny.ROWS["dpo"][:2])
+    out = tiny.run("dpo", eval_dataset_name=rows, eval_samples=2, learning_rate=0.05)
+    for step, folder in [(0, tiny.model()), (2, out.folder)]:
+        shown = [x for x in out.samples if x["step"] == step and "response" in x]
+        assert [x["prompt"] for x in shown] == tiny.TEXTS[:2]
+        for x in shown:
+            ids = tiny.tokenizer()(x["prompt"], return_tensors="pt").input_ids
+            written = tiny.load(folder).generate(ids, do_sample=False, max_new_tokens=48)
+            assert x["prompt"] + x["response"] == tiny.tokenizer().decode(written[0])

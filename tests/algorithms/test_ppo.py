@@ -15,14 +15,15 @@ from rlhf_run.demo import DEMO_PROMPTS
 from tiny import response_logprobs
 
 
-@pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
-def test_ppo_matches_naive_float64(micro_batch_tokens):
-    naive.assert_same_rl("ppo", naive.gae, naive.ppo_loss, micro_batch_tokens=micro_batch_tokens, **naive.PPO_SETTINGS)
+@pytest.mark.parametrize("module", [ppo, None], ids=["python", "rlhf-run"])
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_ppo_matches_naive_float64(tokens, module):
+    naive.assert_same_rl("ppo", naive.gae, naive.ppo_loss, module, micro_batch_tokens=tokens, **naive.PPO_SETTINGS)
 
 
 @pytest.mark.parametrize("critic", [None, tiny.model("gpt2", "words", 1)], ids=["head", "separate"])
 def test_ppo_reaches_the_exact_optimum(critic):
-    naive.assert_reaches_the_exact_optimum("ppo", value_model_path=critic)
+    naive.assert_reaches_the_exact_optimum("ppo", ppo, value_model_path=critic)
 
 
 def test_score_lands_on_last_real_token():
@@ -88,8 +89,9 @@ class NaivePolicy(torch.nn.Module):
         return (self.critic.score(hidden)[:, 0] - 0.3) / 2 if self.critic else self.value_head(hidden)[:, 0]
 
 
+@pytest.mark.parametrize("is_plain", [True, False], ids=["python", "rlhf-run"])
 @pytest.mark.parametrize(("separate", "micro_batch_tokens"), [(False, 12), (True, 4096)])
-def test_one_update_matches_naive_float64(separate, micro_batch_tokens, backend, seen):
+def test_one_update_matches_naive_float64(separate, micro_batch_tokens, is_plain, backend, seen):
     """The second epoch of the second step, where KL, values and both clips all count."""
     if backend == "torch" and torch.cuda.is_available():
         pytest.skip("on a GPU the scripts take Triton")
@@ -98,7 +100,8 @@ def test_one_update_matches_naive_float64(separate, micro_batch_tokens, backend,
     settings |= {"cliprange_value": 0.05, "whiten_rewards": separate, "missing_eos_penalty": 0.5, "learning_rate": 0.01}
     settings |= {"model_name_or_path": folder, "value_model_path": critic or None, "batch_size": 8}
     settings |= {"reward_fn": f"{tiny.HOOKS}:a_then_b", "micro_batch_tokens": micro_batch_tokens}
-    logged = tiny.run("ppo", total_episodes=16, **settings).metrics[1]
+    with tiny.as_scripts(is_plain):
+        logged = tiny.run("ppo", total_episodes=16, **settings).metrics[1]
     reference, old, new = (NaivePolicy(folder, critic, seen.weights[i]) for i in (0, 2, 3))
     episodes = probes.episodes(seen.rollouts[1])
     assert len({len(y) for _, y in episodes}) > 2 and all(0 not in y[:-1] for _, y in episodes)
@@ -109,10 +112,7 @@ def test_one_update_matches_naive_float64(separate, micro_batch_tokens, backend,
         old_values, rewards, advantages = [old.values(x, y) for x, y in episodes], [-0.3 * kl for kl in kls], []
     texts = [tiny.tokenizer("words").decode(y, skip_special_tokens=True) for _, y in episodes]
     scores = [s - 0.5 * (y[-1] != 0) for s, (_, y) in zip(hooks.a_then_b(None, texts), episodes)]
-    first = seen.rollouts[0]
-    shift = first.scores.mean().item() - probes.mean(
-        reference.values(x, y)[-1].item() for x, y in probes.episodes(first)
-    )
+    shift = probes.mean(score + r[-1] - v[-1] for score, r, v in zip(scores, rewards, old_values)).item()
     for r, score in zip(rewards, scores):
         r[-1] += score - shift
     if separate:
@@ -142,6 +142,9 @@ def test_one_update_matches_naive_float64(separate, micro_batch_tokens, backend,
     expected["objective/score_std"] = tensor(scores).std(correction=0).item()
     expected["train/loss"] = expected["loss/policy_avg"] + 0.4 * expected["loss/value_avg"]
     expected["train/grad_norm"] = sum(torch.nn.utils.get_total_norm(x.values()).item() for x in seen.grads[2:]) / 2
+    expected["objective/score_shift"] = shift
+    if is_plain:  # only the runner logs these
+        del expected["objective/entropy"], expected["objective/score_std"]
     assert {name: logged[name] for name in expected} == pytest.approx(expected, abs=1e-4)
     assert logged["policy/clipfrac_avg"] > 0 and abs(kl) > 0.01
     (losses(new)[:2] @ tensor([1, 0.4]).double()).backward()

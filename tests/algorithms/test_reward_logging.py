@@ -82,8 +82,12 @@ def test_logged_values_go_to_the_samples_and_numbers_also_to_curves(script, kind
 
 def assert_same_but_for_extras(logging, silent):
     torch.testing.assert_close(logging.weights, silent.weights, atol=0, rtol=0)
-    others = [{name: x for name, x in row.items() if "/extra/" not in name} for row in logging.metrics]
-    assert tiny.repeatable(others) == tiny.repeatable(silent.metrics)
+    own = ("/extra/", "/unscored/reward_fn")  # a function that only watches gives no score
+    a, b = (
+        [{k: x for k, x in row.items() if not any(y in k for y in own)} for row in run.metrics]
+        for run in (logging, silent)
+    )
+    assert tiny.repeatable(a) == tiny.repeatable(b)
 
 
 def test_logging_changes_neither_the_weights_nor_any_other_curve(script):

@@ -1,6 +1,7 @@
 """How PPO and GRPO sample: the distribution, the KV cache, stop tokens and prompts."""
 
 import math
+import re
 from collections import Counter
 
 import probes
@@ -178,8 +179,18 @@ def test_a_model_whose_cache_gives_other_logprobs_is_refused_and_in_bf16_gets_a_
         return transformers.DynamicCache.update(self, keys, 0 * values, *args, **kwargs)
 
     monkeypatch.setattr(sampling.KVCache, "update", forgetful)
-    with tiny.refused("sampling"):
+    with tiny.refused("sampling", "one distribution") as refusal:
         tiny.run(script)
+    assert 0.1 < float(re.search(r"by ([\d.]+)", str(refusal.value))[1]) < 9 and "RoPE" not in str(refusal.value)
     assert tiny.printed(script, dtype="bfloat16").count("--dtype float32") == 1
     monkeypatch.undo()
+    assert "--dtype float32" not in tiny.printed(script, dtype="bfloat16")
+
+
+def test_a_gap_as_wide_as_the_rounding_of_bf16_gets_no_warning(script, monkeypatch):
+    def a_little_off(*inputs, sample=sampling.sample_round):
+        tokens, logprobs, mask = sample(*inputs)
+        return [tokens, logprobs + 0.045 * mask, mask]
+
+    monkeypatch.setattr(sampling, "sample_round", a_little_off)
     assert "--dtype float32" not in tiny.printed(script, dtype="bfloat16")

@@ -1,14 +1,11 @@
 """A constant that is added to every score changes only the scores that PPO logs."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
-from probes import function
+from probes import function, with_logits
 
 import tiny
-from resuming import extendable, resume, saved_state, undisturbed
+from resuming import extendable, resume, undisturbed
 
 CRITICS = {
     "value head": lambda: {},
@@ -52,13 +49,18 @@ def test_the_zero_of_our_own_reward_model_leaves_the_weights_as_they_are():
     assert_same_but_for_the_scores(trained(2.5), trained(0.0), -2.5)
 
 
-def test_the_shift_is_the_first_batchs_mean_score_and_a_resumed_run_keeps_it():
-    values = flags(reward_fn=more_words(5), total_episodes=16)
-    first = tiny.run("ppo", **values)
-    shift = saved_state(first.folder)["score_shift"]
-    assert shift == pytest.approx(first.metrics[0]["objective/scores"])
-    tiny.assert_same_run(resume("ppo", first.folder, total_episodes=32), undisturbed("ppo", values, total_episodes=32))
-    assert saved_state(first.folder)["score_shift"] == shift
+@pytest.mark.parametrize("critic", CRITICS)
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_constant_in_the_scores_of_one_step_changes_no_weight(critic, step):
+    def trained(offset):
+        offsets = f"offsets = iter({[offset * (i == step) for i in (1, 2, 3)]})\n"
+        reward = "def f(responses):\n    x = next(offsets)\n    return [len(y.split()) / 8 + x for y in responses]"
+        return tiny.run("ppo", **flags(reward_fn=function(offsets + reward), **CRITICS[critic]()))
+
+    plain, lifted = trained(0), trained(7)
+    torch.testing.assert_close(lifted.weights, plain.weights, atol=2e-5, rtol=0)
+    shifts = [a["objective/score_shift"] - b["objective/score_shift"] for a, b in zip(lifted.metrics, plain.metrics)]
+    assert shifts == pytest.approx([7 * (i == step) for i in (1, 2, 3)], abs=1e-4)
 
 
 def test_the_shift_is_taken_relative_to_a_critic_that_was_loaded():
@@ -68,15 +70,21 @@ def test_the_shift_is_taken_relative_to_a_critic_that_was_loaded():
 
     low, high = trained(0.0), trained(3.0)
     assert_same_but_for_the_scores(high, low, 0)
-    assert saved_state(high.folder)["score_shift"] == pytest.approx(
-        saved_state(low.folder)["score_shift"] - 3, abs=1e-4
-    )
+    shifts = [run.metrics[0]["objective/score_shift"] for run in (high, low)]
+    assert shifts[0] == pytest.approx(shifts[1] - 3, abs=1e-4)
 
 
-def test_a_run_of_an_earlier_release_goes_on_without_a_shift(tmp_path, monkeypatch):
-    """Its critic has learnt the scores as they were."""
-    monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests/released", tmp_path / "released"))
-    Path("hooks.py").write_text("def count_a(responses, **_):\n    return [100 + x.count('a') for x in responses]")
-    for steps in (3, 4):  # the second time from a checkpoint that was written here
-        out = resume("ppo", "ppo", **tiny.length("ppo", steps))
-        assert not saved_state("ppo").get("score_shift") and out.metrics[-1]["loss/value_avg"] > 1000
+def test_a_resumed_run_shifts_as_an_undisturbed_one():
+    values = flags(reward_fn=more_words(5), total_episodes=16)
+    first = tiny.run("ppo", **values)
+    tiny.assert_same_run(resume("ppo", first.folder, total_episodes=32), undisturbed("ppo", values, total_episodes=32))
+
+
+@pytest.mark.parametrize(("offset", "cut_off"), [(5, -1), (0, -5)])
+def test_a_first_batch_that_is_mostly_cut_off_does_not_teach_the_policy_to_say_nothing(offset, cut_off):
+    """At first a quarter of the responses stop in time. Longer ones score higher."""
+    values = {"model_name_or_path": with_logits(-2.4, 0, 0, 0, 0, 0), "temperature": 1, "response_length": 16}
+    values |= {"batch_size": 64, "total_episodes": 64 * 40, "learning_rate": 0.01, "micro_batch_tokens": 4096}
+    out = tiny.run("ppo", reward_fn=more_words(offset), missing_eos_score=cut_off, num_ppo_epochs=4, **values)
+    assert out.metrics[0]["objective/stop_rate"] < 0.4 < out.metrics[-1]["objective/stop_rate"]
+    assert min(row["objective/response_length"] for row in out.metrics[-5:]) > 4

@@ -117,7 +117,21 @@ def test_a_response_to_which_no_part_applies_is_unscored(script, seen):
     spec = returning({"math": [1, None, None, 0], "chat": [None, None, 6, 2]})
     out = tiny.run(script, ONE_PROMPT, reward_fn=spec, **one_group(script))
     assert [x["score"] for x in trained_samples(out)] == [1, None, 6, 2]
-    assert seen.rollouts[0].scores.tolist() == [1, 3, 6, 2] and out.metrics[0]["objective/unscored"] == 0.25
+    assert seen.rollouts[0].scores.tolist() == [5, 4.5, 6.5, 2] and out.metrics[0]["objective/unscored"] == 0.25
+
+
+@pytest.mark.parametrize("beside", ["a second part", "a reward model"])
+def test_a_judge_that_fails_beside_another_score_teaches_nothing_and_its_failures_are_logged(beside, seen):
+    judge, flags = [9, None, 9, None], one_group("grpo") | {"kl_coef": 0}
+    if beside == "a second part":
+        out = tiny.run("grpo", ONE_PROMPT, reward_fn=returning({"judge": judge, "format": [1] * 4}), **flags)
+        others, name = [1] * 4, "objective/unscored/reward_fn/judge"
+    else:
+        flags["reward_model_path"] = tiny.model(kind="words", labels=1)
+        out = tiny.run("grpo", ONE_PROMPT, reward_fn=returning(judge), **flags)
+        others, name = [x["reward_model_score"] for x in trained_samples(out)], "objective/unscored/reward_fn_score"
+    assert seen.rollouts[0].scores.tolist() == pytest.approx([9 + x for x in others])
+    assert out.metrics[0][name] == 0.5 and out.metrics[0]["objective/scores"] == pytest.approx(4.5 + mean(others))
 
 
 @each(*tiny.RL)

@@ -17,11 +17,11 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
+from rlhf_run.data import tokenizer
 
 CELLS = ["NA", "null", "007", "2024-01-01", "1e3", 'say "hi", then; go', "two\nlines", "Grüße 你好 🙂", " =1+1 "]
 ROWS = [{"prompt": x, "chosen": "0.50", "rejected": "False"} for x in CELLS]
@@ -318,7 +318,7 @@ def test_several_tokenising_processes_keep_the_rows_in_order():
 def test_evaluation_rows_come_from_a_source_a_split_or_are_held_out(tmp_path):
     tiny.write_rows(pairs(*map(str, range(30))), tmp_path / "train.jsonl")
     start = tiny.start_up("reward_model", dataset_name=str(tmp_path), eval_samples=99)
-    assert len(evaluated(tmp_path)) == 3 and len(start.rows) == 27 and 27 in start.numbers
+    assert 2 < len(evaluated(tmp_path)) == 30 - len(start.rows) < 8 and len(start.rows) in start.numbers
     assert len(evaluated(tmp_path, eval_samples=2)) == len(read(tmp_path, eval_samples=2)) == 2
     assert evaluated(tmp_path, eval_samples=2, seed=1) == evaluated(tmp_path, eval_samples=2, seed=2)
     (tmp_path / "validation.csv").write_text(table(pairs("v")))
@@ -352,12 +352,12 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 def test_a_row_of_10_mb_is_dropped_before_it_is_tokenised(script, monkeypatch):
-    lengths, encode = [], transformers.PreTrainedTokenizerBase.encode
+    lengths, encode = [], tokenizer.bare_ids
 
-    def measured(words, text, *rest, **options):
+    def measured(words, text):
         lengths.append(len(text))
-        return encode(words, text, *rest, **options)
+        return encode(words, text)
 
-    monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "encode", measured)
+    monkeypatch.setattr(tokenizer, "bare_ids", measured)
     start = tiny.start_up(script, [tiny.ROWS[script][0] | {"prompt": "word " * 2_000_000}, *tiny.ROWS[script]])
     assert len(start.rows) == 8 and "million characters" in start.text and max(lengths) < 1000

@@ -27,7 +27,7 @@ class Args:
     trust_remote_code: bool = False  # Allow the custom code that comes with a model to run.
     dataset_eval_split: str | None = None  # By default `validation`, or else a tenth of the prompts is held out.
     eval_dataset_name: str | None = None  # A separate data set, of which --eval_samples rows are evaluated.
-    dataset_num_proc: int = 1  # The number of processes for tokenising.
+    dataset_num_proc: int | None = None  # Processes for tokenising. On Linux the default is one a core, up to 16.
     columns: tuple[str, ...] = ()  # NEW=OLD ...: rename columns. OLD may be nested, as in prompt=prompt.text.
     preprocess: str | None = None  # FILE.py:FUNC, run after --columns. It returns the new row, or None to drop it.
 

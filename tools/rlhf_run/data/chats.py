@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache
@@ -11,11 +11,45 @@ from typing import Any
 from ..messages import InputError, explained, require
 from ..pretrained import is_encoder
 from ..values import common_length, digest
-from .cells import REASONING, parsed, tool_calls
+from .cells import CHAT_COLUMNS, REASONING, parsed, tool_calls
 from .tokenizer import MARK, Tokenizer, render, text_ids, tokenize
 
+TAG = re.compile(r"(?i)</?\w+>|[/\[]\w*think")  # what templates look for inside a turn
+BLANK = "\ue001"  # it marks the place of a turn's text
 
-def check_turns(tokenizer: Tokenizer, turns: list[dict], row: dict) -> None:
+
+def by_shape(work: Callable, tokenizer: Tokenizer, turns: list[dict], row: dict, *options: Any) -> list[str]:
+    """The pieces of text that `work` makes of a chat. That takes many renders, so plain chats share the work.
+
+    It is done once on a chat of the same roles with blanks for texts. That result holds for each chat whose texts the
+    template only copies into those blanks, which one render shows.
+    """
+    texts = [turn["content"] for turn in turns]
+    has_marks = any(TAG.search(x) or tokenizer.control_tokens.search(x) or not x or x != x.strip() for x in texts)
+    if not has_marks and all(len(turn) == 2 for turn in turns) and not row.keys() & CHAT_COLUMNS:
+        with suppress(InputError):  # the chat itself then gets the message that is its own
+            forms = with_blanks(work, tokenizer, tuple(turn["role"] for turn in turns), *options)
+            filled = ["".join(texts[int(x)] if i % 2 else x for i, x in enumerate(form)) for form in forms]
+            if filled and filled[0] == render(tokenizer, turns, row, ask=turns[-1]["role"] != "assistant"):
+                return filled[1:]
+    return work(tokenizer, turns, row, *options)
+
+
+@lru_cache(maxsize=256)
+def with_blanks(work: Callable, tokenizer: Tokenizer, roles: tuple[str, ...], *options: Any) -> list[list[str]]:
+    """The whole chat and then each piece, split at its blanks. Every second part is the number of a turn."""
+    turns = [{"role": role, "content": f"{BLANK}{i}{BLANK}"} for i, role in enumerate(roles)]
+    pieces, whole = work(tokenizer, turns, {}, *options), render(tokenizer, turns, {}, ask=roles[-1] != "assistant")
+    if (
+        roles[-1] == "assistant"
+        and len(roles) > 1
+        and not whole.startswith(render(tokenizer, turns[:-1], {}, ask=True))
+    ):
+        return []  # where the generation prompt ends would depend on the response's text
+    return [text.split(BLANK) for text in (whole, *pieces)]
+
+
+def check_turns(tokenizer: Tokenizer, turns: list[dict], row: dict) -> list[str]:
     """Text must stay text, and none may be lost. Templates skip what they do not know, so mark each part and look."""
     control = tokenizer.control_tokens.search(json.dumps([turns, row.get("tools")], ensure_ascii=False, default=str))
     require(not control, f"the control token {control and control[0]} inside a turn")
@@ -33,6 +67,7 @@ def check_turns(tokenizer: Tokenizer, turns: list[dict], row: dict) -> None:
     require(not skipped, f"the chat template skips the text of a turn of {skipped}")
     require(all(name in text for name in names), "the chat template skips tools or their calls")
     require(all(has_text(text, turns[-1].get(x, "")) for x in REASONING), "the chat template skips a reasoning field")
+    return []  # it has no pieces for `by_shape`
 
 
 def split_last_turn(tokenizer: Tokenizer, turns: list[dict], row: dict, stops: Sequence[str] = ()) -> tuple[str, str]:
@@ -88,8 +123,8 @@ def scored_ids(tokenizer: Tokenizer, whole: Any, row: dict, config: Any) -> list
     if isinstance(whole, str):
         prompt, response = "", ended(whole, eos)
     else:
-        stops = [end_of_call(tokenizer)] if "tool_calls" in whole[-1] else []
-        prompt, response = split_last_turn(tokenizer, whole, row, stops)
+        stops = (end_of_call(tokenizer),) if "tool_calls" in whole[-1] else ()
+        prompt, response = by_shape(split_last_turn, tokenizer, whole, row, stops)
     if is_encoder(config):  # the tokenizer frames the text itself, as in [CLS] text [SEP]
         return tokenizer.hf.encode((prompt + response).removeprefix(tokenizer.hf.bos_token or "").removesuffix(eos))
     if isinstance(whole, str):

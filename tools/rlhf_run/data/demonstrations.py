@@ -12,9 +12,9 @@ from ..messages import InputError, require
 from ..pretrained import length_limit, require_embeddings
 from ..values import common_length
 from .cells import REASONING, Cells, Layout, alike, content
-from .chats import check_turns, ended, has_text, split_last_turn
+from .chats import by_shape, check_turns, ended, has_text, split_last_turn
 from .held_out import prompt_keys
-from .tokenizer import Tokenizer, decode_from, render, text_ids, tokenize
+from .tokenizer import Tokenizer, decode_from, text_ids, tokenize
 
 DEMONSTRATION_LAYOUT = Layout([("messages",), ("prompt", "completion"), ("text",)], set())
 
@@ -47,7 +47,7 @@ def encode_demonstration(
         kept = slice(limit) if args.overlong == "keep_start" else slice(-limit, None)
         ids, trained = ids[kept], trained[kept]
         row.notes.add(f"cut to {limit_name}")
-    trained = [False] + [args.train_on_prompt or x for x in trained[1:]]
+    trained = [False] + ([True] * (len(ids) - 1) if args.train_on_prompt else trained[1:])
     require(any(trained), f"no trained token within {limit_name}")
     return Demonstration(array("i", ids), bytes(trained), prompt_keys(prompt or response))
 
@@ -60,31 +60,28 @@ def chat_tokens(
     wanted = [i for i in range(first, len(turns)) if turns[i]["role"] == "assistant" and turns[i].get("weight") != 0]
     require(wanted, "no assistant turn to train, after another turn")
     require(turns[wanted[-1]]["content"].strip() or "tool_calls" in turns[wanted[-1]], "an empty response")
-    check_turns(tokenizer, turns[: wanted[-1] + 1], row)
-    prompt, response = split_last_turn(tokenizer, turns[: wanted[-1] + 1], row, stops)
-    cuts, any_stop = [0], re.compile("|".join(map(re.escape, stops)))
-    for i in wanted[:-1]:
-        with suppress(InputError):  # one that cannot be trained is counted below
-            before = render(tokenizer, turns[:i], row, ask=True)
-            stop = any_stop.search(prompt, len(before)) if prompt.startswith(before) else None
-            if stop and is_whole(tokenizer, prompt[len(before) : stop.start()], turns[: i + 1], row, stops):
-                cuts += [len(before), stop.end()]
-    pieces = [prompt[start:end] for start, end in pairwise([*cuts, len(prompt)])] + [response]
+    pieces = by_shape(chat_pieces, tokenizer, turns[: wanted[-1] + 1], row, tuple(wanted[:-1]), tuple(stops))
     if len(pieces) < 2 * len(wanted):
         row.notes.add("with earlier responses that are only context, being empty or rewritten by the template")
     tokens = [tokenize(tokenizer, piece, after=before) for before, piece in pairwise(["", *pieces])]
-    trained = [i % 2 == 1 for i, ids in enumerate(tokens) for _ in ids]  # every second piece is a response
-    return [*chain(*tokens)], trained, turns[: wanted[-1]]
+    trained = [[i % 2 == 1] * len(ids) for i, ids in enumerate(tokens)]  # every second piece is a response
+    return [*chain(*tokens)], [*chain(*trained)], turns[: wanted[-1]]
 
 
-def is_whole(tokenizer: Tokenizer, shown: str, turns: list[dict], row: dict, stops: list[str]) -> bool:
-    """Whether the last of these turns, as a longer conversation shows it, is the response that it was."""
-    turn = turns[-1]
-    is_empty = not turn["content"].strip() and "tool_calls" not in turn
-    if is_empty or not all(has_text(shown, turn.get(x, "")) for x in ("content", *REASONING)):
-        return False
-    is_plain = shown == turn["content"] and "</think>" not in shown and "tool_calls" not in turn  # this saves time
-    return is_plain or shown in split_last_turn(tokenizer, turns, row, stops)[1]
+def chat_pieces(tokenizer: Tokenizer, turns: list[dict], row: dict, earlier: tuple, stops: tuple) -> list[str]:
+    """Context and responses in turn, which add up to the last response and its prompt."""
+    check_turns(tokenizer, turns, row)
+    prompt, response = split_last_turn(tokenizer, turns, row, stops)
+    cuts, any_stop = [0], re.compile("|".join(map(re.escape, stops)))
+    for i in earlier:
+        if turns[i]["content"].strip() or "tool_calls" in turns[i]:
+            with suppress(InputError):  # one that cannot be trained is only context
+                before, sampled = split_last_turn(tokenizer, turns[: i + 1], row, stops)
+                stop = any_stop.search(prompt, len(before))
+                is_as_sampled = stop and prompt[: stop.start()] == before + any_stop.split(sampled)[0]
+                if stop and is_as_sampled and all(has_text(sampled, turns[i].get(x, "")) for x in REASONING):
+                    cuts += [len(before), stop.end()]
+    return [prompt[start:end] for start, end in pairwise([*cuts, len(prompt)])] + [response]
 
 
 def bracketed(tokenizer: Tokenizer, row: Demonstration) -> str:

@@ -10,6 +10,7 @@ import regex
 from ..flags import Args
 from ..messages import say
 from ..values import common_length, digest
+from .cache import TokenCache
 from .cells import Layout
 from .files import find_splits
 from .rows import prepare
@@ -26,15 +27,15 @@ class Data(NamedTuple):
 def load_data(encode: Callable, layout: Layout, args: Args, splits: dict | None = None) -> Data:
     """The rows to evaluate on come from a source or split of their own, or else are held out."""
     splits = splits or find_splits(args.dataset_name, args.dataset_config)
-    eval_split = args.dataset_eval_split
-    train, fingerprint = prepare(splits, args.dataset_train_split, encode, layout, args)
+    eval_split, cache = args.dataset_eval_split, TokenCache(encode, layout, args)
+    train, fingerprint = prepare(splits, args.dataset_train_split, encode, layout, cache, args)
     key = key_chooser(train)
     others = sorted(splits.keys() - {args.dataset_train_split.lower()})
     if args.eval_dataset_name:
         splits = find_splits(args.eval_dataset_name, None)
         eval_split = eval_split or ("validation" if len(splits) > 1 else min(splits))
     if args.eval_samples and (eval_split or "validation" in others):
-        rows, other = prepare(splits, eval_split or "validation", encode, layout, args)
+        rows, other = prepare(splits, eval_split or "validation", encode, layout, cache, args)
         fingerprint |= other
         trained = set(map(key, train))
         unseen = [row for row in rows if key(row) not in trained]
@@ -47,6 +48,7 @@ def load_data(encode: Callable, layout: Layout, args: Args, splits: dict | None 
     if len(held_out) < len(rows):
         say(f"Only {len(held_out)} of the {len(rows)} rows that are kept apart are evaluated: see --eval_samples")
     say(f"{len(train)} rows to train on, {len(held_out)} to evaluate on. Other splits: {', '.join(others) or 'none'}")
+    cache.write()
     return Data(train, held_out, fingerprint)
 
 

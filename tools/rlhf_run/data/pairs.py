@@ -10,7 +10,7 @@ from ..messages import require
 from ..pretrained import context_length, is_encoder, length_limit, require_embeddings
 from ..values import common_length
 from .cells import Cells, alike, content, ready_ids
-from .chats import check_turns, ended, has_text, scored_ids, split_last_turn
+from .chats import by_shape, check_turns, ended, has_text, scored_ids, split_last_turn
 from .held_out import opening_keys, prompt_keys
 from .tokenizer import Text, Tokenizer, render, text_ids, tokenize
 
@@ -70,7 +70,7 @@ def encode_for_dpo(tokenizer: Tokenizer, config: Any, stops: list[str], context:
     limit, limit_name = length_limit(context, args)
     keys, wholes = read_pair(tokenizer, row)
     if isinstance(wholes[0], list):
-        prompts, responses = zip(*(split_last_turn(tokenizer, whole, row, stops) for whole in wholes))
+        prompts, responses = zip(*(by_shape(split_last_turn, tokenizer, whole, row, tuple(stops)) for whole in wholes))
         require(len(set(prompts)) == 1, "conversations that differ before their last turn")
         head = tokenize(tokenizer, prompts[0])
         texts, start = [head + tokenize(tokenizer, x, after=prompts[0]) for x in responses], len(head)
@@ -94,7 +94,7 @@ def read_pair(tokenizer: Tokenizer, row: Cells) -> tuple[tuple, list]:
     require(len(kinds) == 1, "only one side is a conversation with the question (copy it over with --preprocess)")
     if isinstance(wholes[0], list):
         for whole in wholes:
-            check_turns(tokenizer, whole, row)
+            by_shape(check_turns, tokenizer, whole, row)
         return prompt_keys(wholes[0][:-1]), wholes
     return prompt_keys(content(row, "prompt")) if "prompt" in row else opening_keys(*wholes), wholes
 

@@ -9,7 +9,7 @@ from ..messages import require
 from ..pretrained import require_embeddings
 from ..values import digest
 from .cells import Cells, Layout, content, ready_ids
-from .chats import check_turns
+from .chats import by_shape, check_turns
 from .held_out import prompt_keys
 from .tokenizer import Tokenizer, render, text_ids, tokenize
 
@@ -40,6 +40,8 @@ def read_prompt(tokenizer: Tokenizer, row: Cells, wanted: set[str]) -> tuple[lis
     row.used |= columns.keys() if "**" in wanted else wanted
     row.notes.update(f"with an empty {name}" for name, x in columns.items() if x is None or not str(x).strip())
     row.notes.update(f"with a column {x}, which no function gets" for x in columns.keys() & {"prompts", "responses"})
+    if "prompt" in columns:
+        row.notes.add(f"whose prompt is taken from {row.form[0]}, and not from the column prompt")
     if row.form == ("input_ids",):
         return ready_ids(row["input_ids"], row.get("attention_mask")), None, columns
     prompt = content(row, row.form[0])
@@ -49,8 +51,13 @@ def read_prompt(tokenizer: Tokenizer, row: Cells, wanted: set[str]) -> tuple[lis
         prompt = prompt[:-1]
         row.notes.add("whose last turn is the assistant's, and is left out (a prefill needs a string prompt)")
     require(prompt, "no turn to respond to")
-    check_turns(tokenizer, prompt, row)
-    return tokenize(tokenizer, render(tokenizer, prompt, row, ask=True)), prompt, columns
+    [asked] = by_shape(checked_prompt, tokenizer, prompt, row)
+    return tokenize(tokenizer, asked), prompt, columns
+
+
+def checked_prompt(tokenizer: Tokenizer, turns: list[dict], row: dict) -> list[str]:
+    check_turns(tokenizer, turns, row)
+    return [render(tokenizer, turns, row, ask=True)]
 
 
 def prompt_id(row: Prompt) -> str:

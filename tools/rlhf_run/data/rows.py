@@ -2,23 +2,31 @@
 
 import json
 import multiprocessing
+import os
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial, reduce
 from itertools import chain, islice
 from typing import Any
 
 from ..flags import DATA_FILE, Args
 from ..messages import InputError, progress, require, say
+from ..stored import checkpoint_metadata
 from ..values import digest, jsonable, seed_globals
+from .cache import TokenCache
 from .cells import CHAT_COLUMNS, Cells, Layout
 from .files import DEPTH_LIMIT, file_rows
 from .hooks import load_function
 
+CHUNK = 1024  # rows that are tokenised, and kept for a resume, together
+encode_in_worker: Callable  # it is handed to each process once, and not with each chunk
 
-def prepare(splits: dict, split: str, encode: Callable, layout: Layout, args: Args) -> tuple[list, dict]:
+
+def prepare(splits: dict, split: str, encode: Callable, layout: Layout, cache: TokenCache, args: Args) -> tuple:
     """Encode a split's rows, and report how many were dropped and why. Gives them with their fingerprint."""
     source: Any = splits.get(split, splits.get(split.lower()))
     require(source, f"no split {split!r}, only {list(splits)}: see --dataset_train_split and --dataset_eval_split")
@@ -33,18 +41,65 @@ def prepare(splits: dict, split: str, encode: Callable, layout: Layout, args: Ar
     seed_globals(args.seed, "rows")
     hook = load_function(args.preprocess) if args.preprocess else dict
     rows = (hook(renamed(row, args)) for row in islice(rows, 256 if args.sanity_check else None))
-    work, workers = partial(encode_or_drop, encode, layout, is_arrow, args), args.dataset_num_proc
-    with multiprocessing.Pool(workers) if workers > 1 else nullcontext() as pool:
-        stream = pool.imap(work, [*rows], 4096) if pool else map(work, rows)
-        results = list(progress(stream, "Tokenising"))
-    require(results, f"{name} has no rows")
-    kept = [row for row, _ in results if row]
-    counts = Counter(note for _, notes in results for note in notes)
-    report = f"{name}: kept {len(kept)} of {len(results)} rows" + "".join(f"; {n} {x}" for x, n in counts.items())
+    chunks = iter(lambda: (is_arrow, [*islice(rows, CHUNK)]), (is_arrow, []))
+    kept, digests, counts, total = [], [], Counter[str](), 0
+    work = partial(encode_chunk, encode, layout, args)
+    for own, own_digests, notes, size in progress(encode_chunks(work, chunks, cache, args), "Tokenising"):
+        kept += own
+        digests += own_digests
+        counts.update(notes)
+        total += size
+    require(total, f"{name} has no rows")
+    report = f"{name}: kept {len(kept)} of {total} rows" + "".join(f"; {n} {x}" for x, n in counts.items())
     require(kept, f"{report}. Rename columns with --columns NEW=OLD, or reshape rows with --preprocess")
+    advice = "To train on so few, drop the others with --preprocess, or give the length limit yourself"
+    require(lost(counts, args) <= len(kept) or checkpoint_metadata(args), f"most rows are lost. {report}. {advice}")
     say(report)
-    digests = [digest(json.dumps(row, default=jsonable, skipkeys=True)) for row in kept]
     return kept, {f"the rows of {name}": digest(digests)}
+
+
+def lost(counts: Counter, args: Args) -> int:
+    """How many rows were dropped, other than by the user's own hook or length limit."""
+    limits = [f"--{flag} {getattr(args, flag, None)}" for flag in ("max_length", "max_prompt_length")]
+    asked_for = ("dropped: by --preprocess", *limits)
+    return sum(n for note, n in counts.items() if note.startswith("dropped:") and not note.endswith(asked_for))
+
+
+def encode_chunks(work: Callable, chunks: Iterator, cache: TokenCache, args: Args) -> Iterator[tuple]:
+    """Each chunk's result, from the cache or from `work`. Processes are started only if several chunks need them."""
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    workers = args.dataset_num_proc or (min(len(os.sched_getaffinity(0)), 16) if can_fork else 1)
+    context = multiprocessing.get_context("fork" if can_fork else None)
+    with ExitStack() as at_end:
+        pool = None
+        while group := [(cache.key(chunk), chunk) for chunk in islice(chunks, 16 * workers)]:
+            new = [chunk for key, chunk in group if key not in cache.stored]
+            if workers > 1 and len(new) > 1 and all(key for key, _ in group):  # one with no key cannot be sent either
+                pool = pool or at_end.enter_context(ProcessPoolExecutor(workers, context, start_worker, (work,)))
+                results = pool.map(work_in_worker, new)
+            else:
+                results = map(work, new)
+            for key, _ in group:
+                cache.used[key] = cache.stored.get(key) or next(results)
+                yield cache.used[key]
+
+
+def start_worker(work: Callable) -> None:
+    global encode_in_worker
+    encode_in_worker, os.environ["TOKENIZERS_PARALLELISM"] = work, "false"
+
+
+def work_in_worker(chunk: tuple) -> tuple:
+    return encode_in_worker(chunk)
+
+
+def encode_chunk(encode: Callable, layout: Layout, args: Args, chunk: tuple[bool, list]) -> tuple:
+    """The rows that are kept, their digests, how often each note was made, and the number of all rows."""
+    is_arrow, rows = chunk
+    results = [encode_or_drop(encode, layout, is_arrow, args, row) for row in rows]
+    kept = [row for row, _ in results if row]
+    digests = [digest(json.dumps(row, default=jsonable, skipkeys=True)) for row in kept]
+    return kept, digests, dict(Counter(note for _, notes in results for note in notes)), len(rows)
 
 
 def encode_or_drop(encode: Callable, layout: Layout, is_arrow: bool, args: Args, raw: Any) -> tuple[Any, tuple]:
@@ -62,6 +117,8 @@ def encode_or_drop(encode: Callable, layout: Layout, is_arrow: bool, args: Args,
         require(len(text) < 10**6 and not re.search("[\ud800-\udfff]", text), "a million characters, or broken Unicode")
         row |= json.loads(text)
         row.form = next((form for form in forms if row.keys() >= set(form)), ())
+        if row.form == ("messages",) and ("prompt",) in forms and isinstance(row.get("prompt"), list):
+            row.form = ("prompt",)  # `messages` is then often left over from SFT, and may lack the system turn
         require(row.form, f"no {' or '.join(map(' + '.join, forms))} among the columns {', '.join(row)}")
         is_chat = any(isinstance(row.get(name), list) for name in ("prompt", *row.form))
         row.used = {*row.form, *layout.optional, *(CHAT_COLUMNS if is_chat else ())}

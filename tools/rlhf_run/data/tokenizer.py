@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from datetime import datetime
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import transformers
 
 from ..flags import Args
 from ..messages import explained, require
-from ..pretrained import from_hub, lineage
+from ..pretrained import from_hub, lineage, revision
 from ..stored import checkpoint_metadata
 from ..values import common_length, digest
 from .cells import parsed, tool_calls
@@ -39,8 +41,9 @@ class Tokenizer:
 
     def __init__(self, path: str, args: Args) -> None:
         is_bare_adapter = Path(path).is_dir() and not Path(path, "tokenizer_config.json").exists()
-        hf = self.hf = from_hub(transformers.AutoTokenizer, lineage(path, args)[0] if is_bare_adapter else path, args)
+        hf = self.hf = load_tokenizer(lineage(path, args)[0] if is_bare_adapter else path, args)
         require(len(hf) > len(hf.all_special_ids), f"no tokenizer at {path!r}: see --tokenizer_name")
+        self.control_tokens = re.compile(MARK)  # until they are known, below
         for number, token in hf.added_tokens_decoder.items():  # early copies of Llama 2's spell out EOS after a word
             is_suspect = token.special and token.normalized and number != hf.bos_token_id
             if is_suspect and number not in tokenize(self, "a" + token.content):
@@ -66,10 +69,42 @@ class Tokenizer:
         controls = [x for x, is_special in added.items() if (is_special or x in frame) and "think" not in x.lower()]
         self.control_tokens = re.compile("|".join([MARK, *map(re.escape, controls)]))  # <think> is part of a response
 
+    def description(self) -> list:
+        """All that decides which tokens a row gets."""
+        hf, is_dated = self.hf, "strftime_now" in str(self.hf.chat_template)
+        rules = hf.backend_tokenizer.to_str() if hf.is_fast else os.urandom(8)  # the rules of a Python one are unknown
+        return [rules, hf.chat_template, hf.special_tokens_map, hf.model_max_length, self.date[: 99 if is_dated else 0]]
+
+
+def load_tokenizer(path: str, args: Args) -> Any:
+    """A model's own class may cut text otherwise than its tokenizer.json says, so the plain class reads that file."""
+    hf = from_hub(transformers.AutoTokenizer, path, args, split_special_tokens=False)
+    is_rebuilt = type(hf).__module__.startswith("transformers.models") and hf.is_fast
+    if is_rebuilt and transformers.utils.has_file(path, "tokenizer.json", **revision(path, args)):
+        settings = {"model_input_names": hf.model_input_names, "padding_side": hf.padding_side, **hf.special_tokens_map}
+        hf = from_hub(transformers.TokenizersBackend, path, args, split_special_tokens=False, **settings)
+    return hf
+
+
+def bare_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    hf = tokenizer.hf
+    if (
+        type(hf) is not transformers.TokenizersBackend
+        or hf.backend_tokenizer.truncation
+        or hf.backend_tokenizer.padding
+    ):
+        return hf.encode(text, add_special_tokens=False)
+    return hf.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # the same, but quicker
+
+
+context_ids = lru_cache(maxsize=64)(bare_ids)  # most pieces of a chat follow one of a few headers
+
 
 def tokenize(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
     """The text's ids where it follows `after`, whose own ids stay as they are. Alone, it could gain a leading space."""
-    head, ids = (tokenizer.hf.encode(x, add_special_tokens=False) for x in (after, after + text))
+    controls = [x.start() for x in tokenizer.control_tokens.finditer(after)]
+    after = after[max(controls, default=0) :]  # what stands before a control token cannot change the tokens after it
+    head, ids = context_ids(tokenizer, after), bare_ids(tokenizer, after + text)
     if ids[: len(head)] == head:
         return ids[len(head) :]
     return tokenize(tokenizer, text, after="" if after == MARK else MARK)  # the two merged, so follow something else
@@ -77,7 +112,7 @@ def tokenize(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
 
 def text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     """Plain text gets the tokenizer's opening exactly once. In a conversation that is the template's task."""
-    ids = tokenizer.hf.encode(text, add_special_tokens=False)
+    ids = bare_ids(tokenizer, text)
     return ids if ids[: len(tokenizer.opening)] == tokenizer.opening else tokenizer.opening + ids
 
 

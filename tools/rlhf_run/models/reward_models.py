@@ -1,5 +1,6 @@
 """A reward model that scores the responses of PPO and GRPO."""
 
+from collections import UserList
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ class RewardModel(nn.Module):
         self.turn_markers = turn_markers(self.tokenizer)
         say(f"The reward model reads the last {self.limit} tokens of a text")
 
-    def forward(self, rows: list[dict]) -> Tensor:
+    def forward(self, rows: Sequence[dict]) -> Tensor:
         # transformers reads a decoder at its last token that is not the pad id. Where there is none, borrow one.
         spare_id = min(set(range(len(rows) + 1)) - {row["input_ids"][-1] for row in rows})
         pad_id = self.config.get_text_config().pad_token_id = spare_id if self.pad_id is None else self.pad_id
@@ -58,7 +59,7 @@ class RewardModel(nn.Module):
             rows.append(row)
         tokens = 1 if self.config.is_encoder_decoder else tokens  # a batch would need equally many EOS tokens in each
         parts = micro_batches({i: len(row["input_ids"]) for i, row in enumerate(rows)}, tokens)
-        [scores] = infer(lambda part: [self([rows[i] for i in part])], parts, len(rows), self.args)
+        [scores] = infer(lambda part: [self(UserList(rows[i] for i in part))], parts, len(rows), self.args)
         require(scores.isfinite().all(), "the reward model's scores are not finite: check its weights and score_mean")
         return scores
 

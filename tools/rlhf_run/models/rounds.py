@@ -1,6 +1,6 @@
 """Sample a batch in as few rounds as memory allows."""
 
-from collections import Counter
+from collections import Counter, UserList
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ class Rounds:
     def __init__(self, policy: Sampler, args: Args) -> None:
         self.room = on_main(free_for_sampling, policy, args)
         with inference(args):
-            self.sizes = Counter(policy.cache_sizes())
+            self.sizes = Counter(policy.cache_sizes([1, 2, 3, 0]))  # before torch 2.13, FSDP needs an argument
 
     def bytes_for(self, tokens: int) -> int:
         return int(sum(count * size * min(tokens + SPARE, most) for (size, most), count in self.sizes.items()))
@@ -46,6 +46,7 @@ def sample_all(
     policy: Sampler, rounds: Rounds, episodes: list[Episode], stop_ids: Tensor
 ) -> tuple[list, Tensor, Tensor]:
     """Gives the texts, their log-probs and the mask."""
+    args = policy.args
     most_tokens = {i: len(x.ids) + len(x.uniforms) for i, x in enumerate(episodes)}
     parts = micro_batches(most_tokens, rounds.room, rounds.bytes_for)
     sharded = [module for module in (policy, *policy.lm.modules()) if isinstance(module, fsdp.FSDPModule)]
@@ -53,7 +54,7 @@ def sample_all(
         module.set_reshard_after_forward(False, recurse=False)
         module.unshard()
     sample = partial(policy.sample, stop_ids=stop_ids)
-    ids, logprobs, mask = infer(lambda part: sample([episodes[i] for i in part]), parts, len(episodes), policy.args)
+    ids, logprobs, mask = infer(lambda part: sample(UserList(episodes[i] for i in part)), parts, len(episodes), args)
     for module in sharded:
         module.set_reshard_after_forward(True, recurse=False)
         module.reshard()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import math
 import re
+from collections import UserList
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,7 +36,11 @@ class Sampler(LanguageModel):
 
     most_rows = math.inf  # in a round, once memory has run out
 
-    def sample(self, episodes: list[Episode], stop_ids: Tensor) -> list[Tensor]:
+    def __call__(self, texts: Sequence, *inputs: Any, **options: Any) -> Any:
+        """FSDP looks for tensors in every list that a model is given, token by token. It leaves a UserList alone."""
+        return super().__call__(UserList(texts), *inputs, **options)
+
+    def sample(self, episodes: Sequence[Episode], stop_ids: Tensor) -> list[Tensor]:
         """One round. If memory runs out it is halved, which changes only rounding."""
         results: list[list[Tensor]] = []
         while episodes:
@@ -49,9 +55,9 @@ class Sampler(LanguageModel):
                 say(f"Sampling ran out of memory, so a round now holds {self.most_rows} responses")
         return [torch.cat(x) for x in zip(*results)]
 
-    def cache_sizes(self) -> list[tuple[int, float]]:
+    def cache_sizes(self, prompt: list[int]) -> list[tuple[int, float]]:
         """What a response needs in sampling, measured on a real cache: bytes a token, each for at most so many."""
-        decoder = Decoder(self, [[1, 2, 3, 0]])
+        decoder = Decoder(self, [prompt])
         sizes: list[tuple[int, float]] = [(5 * decoder.next_logits().nbytes, 1)]  # drawing a token makes copies
         for layer in decoder.cache.layers:
             for name, value in vars(layer).items():
@@ -63,7 +69,7 @@ class Sampler(LanguageModel):
         return sizes
 
 
-def sample_round(policy: Sampler, episodes: list[Episode], stop_ids: Tensor) -> list[Tensor]:
+def sample_round(policy: Sampler, episodes: Sequence[Episode], stop_ids: Tensor) -> list[Tensor]:
     """Draw y ~ pi(.|x) for each episode. Gives the tokens, their log-probs and the mask."""
     uniforms = pad([x.uniforms for x in episodes])  # (B, T), like the next three
     tokens = torch.zeros_like(uniforms, dtype=torch.long)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate, groupby
 from typing import Any
 
+import torch
 from torch import Tensor, distributed
 
 from ..devices import DEVICE, RANK, WORLD
@@ -14,6 +16,22 @@ def sum_over_processes(x: Tensor) -> Tensor:
     if WORLD > 1:
         distributed.all_reduce(x)
     return x
+
+
+def max_over_processes(x: Tensor) -> Tensor:
+    if WORLD > 1:
+        distributed.all_reduce(x, distributed.ReduceOp.MAX)
+    return x
+
+
+def sum_in_buckets(tensors: list[Tensor], size: int = 2**25) -> None:
+    """Sum each in place. Every exchange has a fixed cost, so about `size` numbers travel together."""
+    ends = accumulate(x.numel() for x in tensors)
+    for _, group in groupby(zip(ends, tensors), key=lambda pair: pair[0] // size):
+        bucket = [x for _, x in group]
+        sums = sum_over_processes(torch.cat([x.flatten() for x in bucket]))
+        for x, total in zip(bucket, sums.split([x.numel() for x in bucket])):
+            x.copy_(total.view_as(x))
 
 
 def on_main(work: Callable, *inputs: Any) -> Any:

@@ -23,7 +23,7 @@ from ..values import as_number, digest, seed_globals
 from .batches import tokens_that_fit
 from .checkpoints import READING, pack_state, read_checkpoint, unpack_state, write_checkpoint
 from .logs import Logs
-from .processes import on_main, sum_over_processes
+from .processes import on_main, sum_in_buckets, sum_over_processes
 from .upload import push
 
 
@@ -217,10 +217,15 @@ class Run:
 
     def clip_gradients(self, max_norm: float) -> None:
         """Add up the processes' gradients, and clip their norm unless `max_norm` is 0."""
+        if not self.is_updated:
+            self.models.check_update()
         self.is_updated = True
         for p in self.weights.values():
-            grad = torch.zeros_like(p) if p.grad is None else p.grad  # the loss may leave a weight unused
-            p.grad = grad.mul_(WORLD) if self.args.fsdp else sum_over_processes(grad)  # FSDP has taken the mean
+            p.grad = torch.zeros_like(p) if p.grad is None else p.grad  # the loss may leave a weight unused
+            if self.args.fsdp:
+                p.grad.mul_(WORLD)  # FSDP has taken the mean
+        if WORLD > 1 and not self.args.fsdp:
+            sum_in_buckets([p.grad for p in self.weights.values()])
         norm: Any = nn.utils.clip_grad_norm_(self.weights.values(), max_norm or math.inf)
         norm = norm.full_tensor() if self.args.fsdp else norm
         require(norm.isfinite(), f"the gradient is not finite: {AFTER_DIVERGING}")

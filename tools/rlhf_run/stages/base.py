@@ -34,6 +34,9 @@ class Stage:
     def save(self, folder: Path) -> None:
         self.save_model(folder)
 
+    def check_update(self) -> None:
+        """Before a step's first update, stop the run if its gradient cannot be right."""
+
     def show(self, prefix: str) -> None:
         """After an evaluation, add what the method itself does not write."""
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch.distributed import fsdp
+
 from ..data.cells import Layout
 from ..data.pairs import encode_for_dpo
 from ..flags import Args
@@ -32,8 +34,13 @@ class Models(PairStage):
         context = min(context_length(x.model.config, tokenizer) for x in (loaded, *self.reference.sources))
         encode = partial(encode_for_dpo, tokenizer, lm.config, stop_tokens(lm, tokenizer), context, args)
         self.load_pairs(encode, Layout([script.SIDES], {"prompt"}))
-        place(self.policy, args)
+        fsdp.register_fsdp_forward_method(place(self.policy, args), "write")
 
     def join(self, run: Run) -> None:
         super().join(run)
         self.reference.join(run)
+
+    def show(self, prefix: str) -> None:
+        """Scores of given pairs do not show what the model itself says."""
+        prompts = dict.fromkeys(tuple(pair.texts[0].ids[: pair.texts[0].start]) for pair in self.data.held_out)
+        self.show_responses(self.policy, list(prompts)[:3])

@@ -1,5 +1,6 @@
 """What the models of ppo.py and grpo.py have in common."""
 
+from collections import UserList
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -24,7 +25,7 @@ from ..models.rounds import Rounds, choose_stop_ids, sample_all
 from ..models.sampling import Episode, KVCache, Sampler, has_adaptive_rope
 from ..pretrained import context_length
 from ..run.batches import infer, micro_batches
-from ..run.processes import in_all_processes, on_main, sum_over_processes
+from ..run.processes import in_all_processes, max_over_processes, on_main
 from ..run.steps import Run
 from .base import Stage
 from .rl_metrics import prompt_terms, response_terms, with_kl
@@ -39,6 +40,7 @@ class RLStage(Stage):
         """Add the reference, the scorers and the prompts to a policy that was loaded from `sources`."""
         lm, tokenizer, args = policy.lm, self.tokenizer, self.args
         self.policy = self.trained = policy
+        self.gap = tensor(0.0)  # the widest between sampling and training, in any micro-batch of a step's first update
         reward_fn = RewardFunction(args.reward_fn) if args.reward_fn else None
         has_attention = any(isinstance(layer, transformers.DynamicLayer) for layer in KVCache(lm.config).layers)
         is_supported = has_attention and lm._supports_default_dynamic_cache()
@@ -89,15 +91,31 @@ class RLStage(Stage):
         """A model's number at each response token, (B, T), in micro-batches and without gradients."""
         parts = self.batches(texts, range(len(texts)))
         with self.run.timed("reference") if model == self.reference.logprobs else nullcontext():
-            return infer(lambda part: [model([texts[i] for i in part], mask[part])], parts, len(texts), self.args)[0]
+            return infer(
+                lambda part: [model(UserList(texts[i] for i in part), mask[part])], parts, len(texts), self.args
+            )[0]
 
     def record_policy(self, run: Run, ratio: Tensor, entropy: Tensor, mask: Tensor, is_clipped: Tensor) -> None:
         """Means per token, however the loss weighs the tokens."""
         terms = {"val/ratio": ratio, "policy/approxkl_avg": ratio.log() ** 2 / 2, "policy/clipfrac_avg": is_clipped}
         if not run.is_updated:  # so the ratio differs from 1 only by rounding
             terms["policy/logprob_gap"] = ratio.log().abs()
-            check_gap(run, terms["policy/logprob_gap"].sum() / mask.sum())
+            self.gap = self.gap.maximum(terms["policy/logprob_gap"].detach().sum() / mask.sum())
         run.record(terms | {"policy/entropy_avg": entropy}, mask)
+
+    def check_update(self) -> None:
+        """Where log-probs in sampling are not those of training, the ratio is wrong, and so is the gradient."""
+        gap, self.gap = max_over_processes(self.gap).item(), tensor(0.0)
+        is_exact = self.args.dtype == "float32" and not self.args.load_in_8bit
+        has_long_rope = has_adaptive_rope(self.policy.lm)  # such a model can have a real gap
+        limit = 0.03 if is_exact else 0.1 if has_long_rope else 1
+        problem = f"log-probs in sampling and in training differ by {gap:.2g}, but both must use one distribution"
+        advice = ". With long RoPE, start anew with a lower --max_prompt_length" if has_long_rope else ""
+        with in_all_processes():
+            require(not gap > limit, problem + advice)
+        if gap > 0.1 and not self.run.state.get("has_wide_gap"):  # bf16 alone gives up to about 0.05
+            self.run.state["has_wide_gap"] = True
+            say(f"warning: {problem}. If that is rounding, --dtype float32 avoids it")
 
     def summarise(self, run: Run, rollout: Any, prefix: str) -> dict:
         """Means per response. Those of an evaluation are also written to samples.jsonl."""
@@ -124,17 +142,3 @@ def draw_episodes(rows: list[Prompt], copies: int, step: int, args: Args) -> lis
             uniforms = 1 - generator.random(args.response_length, np.float32)
             episodes.append(Episode(list(row.ids[:prefix]), limit, uniforms.tolist(), temperature))
     return episodes
-
-
-def check_gap(run: Run, gap: Tensor) -> None:
-    """Where log-probs in sampling are not those of training, the ratio is wrong, and so is the gradient."""
-    is_exact = run.args.dtype == "float32" and not run.args.load_in_8bit
-    rounded_limit = 0.1 if has_adaptive_rope(run.models.policy.lm) else 1  # such a model can have a real gap
-    limit = 0.03 if is_exact else rounded_limit
-    problem = "this model's log-probs in sampling and in training differ by over"
-    is_too_wide, is_wide = sum_over_processes((gap.detach() > tensor([limit, 0.03])).float()).tolist()
-    with in_all_processes():
-        require(not is_too_wide, f"{problem} {limit}. With long RoPE, start anew with a lower --max_prompt_length")
-    if is_wide and not run.state.get("has_wide_gap"):
-        run.state["has_wide_gap"] = True
-        say(f"warning: {problem} 0.03. If that is rounding, --dtype float32 avoids it")
