@@ -1,9 +1,8 @@
-"""Run TRL and our scripts in turn on the same models, rows, precision and optimiser steps.
+"""Run TRL, our scripts and the runner in turn on the same models, rows, precision and optimiser steps.
 
 python benchmarks/speed/compare.py --pairs tldr_pairs.jsonl
 """
 
-import importlib
 import json
 import os
 import sys
@@ -22,27 +21,29 @@ import torch
 import transformers
 import tyro
 
-from measure import ROOT, Trainee, our_script, spread
+import rlhf_run
+from measure import ROOT, Trainee, our_side, spread
 from peers import peer_python
-from workloads import ENDLESS, WORKLOADS, Workload, make_rows, make_scorer, our_flags
+from rlhf_run.run.steps import Run
+from workloads import ENDLESS, WORKLOADS, Workload, make_policy, make_rows, make_scorer, our_flags
 
 
 @dataclass
 class Args:
-    only: str = "ABCDEFGHIJKLMN"
+    only: str = "".join(WORKLOADS)
     """The workloads to run."""
     rounds: int = 3
     pairs: Path | None = None
-    """JSON Lines of TL;DR comparisons with prompt, chosen and rejected. Without it, F and K are left out."""
+    """JSON Lines of TL;DR comparisons with prompt, chosen and rejected. Without it, K is left out."""
     mode: Literal["compare", "tune", "scale", "products"] = "compare"
-    """`tune` times the peer's candidate settings. `scale` times our script at one and at ten times the batch.
+    """`tune` times the peer's candidate settings. `scale` times the runner at one and at ten times the batch.
     `products` gives the share of our step that is matrix products."""
     peer: bool = True
     """Time TRL."""
     baseline: Path | None = None
-    """Also time the scripts in this other checkout of the project."""
+    """Also time `python SCRIPT` in this other checkout of the project."""
     onednn: bool = False
-    """Time our script both with and without oneDNN, and not only with this processor's default."""
+    """Also time our sides with RLHF_ONEDNN=0, which is how they run on most processors."""
     gpu: bool = False
     """Compare times on a GPU, under bf16 autocast. TRL takes the whole batch at once. A is left out."""
 
@@ -56,15 +57,16 @@ class Contest:
     def __init__(self, work: Workload, pairs: Path | None, folder: Path) -> None:
         self.work, self.folder = work, folder
         self.rows, self.scorer = make_rows(work, pairs), make_scorer(work, folder / "scorer")
+        self.policy = make_policy(work, folder / "policy")
 
     def write(self, rows: list[dict]) -> str:
         path = Path(tempfile.mkdtemp(dir=self.folder), "rows.jsonl")
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(path)
 
-    def ours(self, work: Workload, tree: Path = ROOT, **environment: str) -> Trainee:
-        flags = our_flags(work, self.scorer) | {"dataset_name": self.write(self.rows)}
-        return our_script(work.script, flags, Path(tempfile.mkdtemp(dir=self.folder)), tree, **environment)
+    def ours(self, work: Workload, way: str = "runner", tree: Path = ROOT, **environment: str) -> Trainee:
+        flags = our_flags(work, self.policy, self.scorer) | {"dataset_name": self.write(self.rows)}
+        return our_side(way, work.script, flags, Path(tempfile.mkdtemp(dir=self.folder)), tree, **environment)
 
     def peer(self, work: Workload) -> Trainee:
         driver = Path(__file__).with_name("trl_value_head.py" if work.release == "0.11.4" else "trl_trainers.py")
@@ -80,18 +82,20 @@ def compare(name: str, contest: Contest, args: Args) -> None:
         work, steps = replace(work, gpu=True, micro_batch=work.batch_size), 10 * steps
     others = {"TRL": contest.peer(work)} if args.peer else {}
     if args.baseline:
-        others["the baseline"] = contest.ours(work, args.baseline)
-    own = {"ours": contest.ours(work)}
+        others["the baseline"] = contest.ours(work, "script", args.baseline)
+    ways = ["runner"] if work.use_peft else ["runner", "script"]
+    own = {way: contest.ours(work, way) for way in ways}
     if args.onednn:
-        own = {f"ours with RLHF_ONEDNN={x}": contest.ours(work, ROOT, RLHF_ONEDNN=x) for x in "01"}
+        own |= {f"{way} without oneDNN": contest.ours(work, way, RLHF_ONEDNN="0") for way in ways}
     with ExitStack() as running:
         for side in (others | own).values():
             running.enter_context(side).turn(steps)  # which starts the process and warms it up
         rounds = [{kind: side.turn(steps) for kind, side in (others | own).items()} for _ in range(args.rounds)]
-        for kind, other in product(own, others):
+        sides = others | own
+        for kind, other in [*product(own, others), *([("script", "runner")] if "script" in own else [])]:
             speed = spread([x[other] / x[kind] for x in rounds], "×")
             seconds = " / ".join(f"{median(x[side] for x in rounds):.1f}" for side in (kind, other))
-            memory = f"{own[kind].gigabytes():.2f} GB, {own[kind].gigabytes() / others[other].gigabytes():.2f}×"
+            memory = f"{own[kind].gigabytes():.2f} GB, {own[kind].gigabytes() / sides[other].gigabytes():.2f}×"
             print(f"| {name} | {kind} against {other} | {speed} | {seconds} | {memory} |")
 
 
@@ -118,20 +122,21 @@ def scale(name: str, contest: Contest, rounds: int) -> None:
 
 def products(name: str, contest: Contest) -> None:
     """An epoch is timed, and the next is profiled, since the profiler slows all else down."""
-    work, script = contest.work, importlib.import_module(contest.work.script)
-    profiler, steps, seconds = torch.profiler.profile(), script.Run.steps, []
+    work, script = contest.work, rlhf_run.load(contest.work.script)
+    profiler, steps, seconds = torch.profiler.profile(), Run.steps, []
 
-    def three_epochs(run: Any) -> Iterator[int]:
-        remaining = steps(run)
+    def three_epochs(run: Any, *inputs: Any) -> Iterator[int]:
+        remaining = steps(run, *inputs)
         for context in (ExitStack(), ExitStack(), profiler):
             began = time.perf_counter()
             with context:
                 yield from islice(remaining, work.steps)
             seconds.append(time.perf_counter() - began)
 
-    flags = our_flags(work, contest.scorer) | {"dataset_name": contest.write(contest.rows), "save_steps": 0}
+    flags = our_flags(work, contest.policy, contest.scorer)
+    flags |= {"dataset_name": contest.write(contest.rows), "save_steps": 0}
     torch.set_flush_denormal(True)
-    with mock.patch.object(script.Run, "steps", three_epochs), redirect_stdout(None):
+    with mock.patch.object(Run, "steps", three_epochs), redirect_stdout(None):
         script.main(script.Args(**flags, output_dir=str(contest.folder / "run")))
     spent = sum(event.self_cpu_time_total for event in profiler.key_averages() if event.key in PRODUCTS) / 1e6
     print(f"{name}: matrix products take {spent / seconds[1]:.0%} of a step")

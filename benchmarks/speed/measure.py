@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -59,11 +58,11 @@ class Trainee:
         return int(re.findall(kind + r":\s*(\d+)", status)[0]) * 1024 / 1e9
 
 
-def our_script(script: str, flags: dict[str, Any], folder: Path, tree: Path = ROOT, **environment: str) -> Trainee:
-    """`tree` is this checkout or another, which runs with its own kernels, and may keep the script in a folder."""
+def our_side(way: str, script: str, flags: dict, folder: Path, tree: Path = ROOT, **environment: str) -> Trainee:
+    """`way` is "script" or "runner". `tree` is this checkout or another, which runs with its own kernels."""
     words = [f"--{name}" if x is True else f"--{name}={x}" for name, x in (flags | {"output_dir": folder}).items()]
-    path = next(chain(tree.glob(f"{script}.py"), tree.glob(f"*/{script}.py")))
-    return Trainee([sys.executable, path, *words], folder, PYTHONPATH=str(tree / "kernels"), **environment)
+    command = [sys.executable, *(["-m", "rlhf_run"] if way == "runner" else []), tree / f"{script}.py", *words]
+    return Trainee(command, folder, PYTHONPATH=f"{tree / 'kernels'}:{tree / 'tools'}", **environment)
 
 
 def spread(values: list[float], unit: str = "") -> str:

@@ -16,7 +16,7 @@ from statistics import median
 
 import tyro
 
-from measure import ROOT, Trainee, our_script
+from measure import ROOT, Trainee, our_side
 from peers import peer_python
 from workloads import ENDLESS, common_words
 
@@ -42,9 +42,9 @@ def write_chats(path: Path, count: int) -> str:
     return str(path)
 
 
-def ours(rows: str, folder: Path, **flags: object) -> Trainee:
+def ours(rows: str, folder: Path, way: str = "runner", **flags: object) -> Trainee:
     common = {"model_name_or_path": MODEL, "dataset_name": rows, "batch_size": 1, "max_steps": ENDLESS}
-    return our_script("sft", common | {"eval_samples": 0, "save_steps": 0} | flags, folder)
+    return our_side(way, "sft", common | {"eval_samples": 0, "save_steps": 0} | flags, folder)
 
 
 def peer(rows: str, folder: Path, config: dict, **extras: object) -> Trainee:
@@ -77,8 +77,11 @@ def time_starts(rows: str, root: Path) -> None:
         side.metrics.write_text("")
         with side:
             resumes.append(side.turn(1))
+    with ours(rows, root / "plain", "script") as side:
+        show("From the command to step 1, with `python`", side.turn(1), firsts[1])
     show("From the command to step 1", *firsts)
     show("From a resume to its first step", *resumes)
+    print(f"The runner keeps {(root / 'ours/.tokens.pickle').stat().st_size / 1e6:.0f} MB of tokens")
 
 
 def time_steps(name: str, sides: list[Trainee], rounds: int) -> None:

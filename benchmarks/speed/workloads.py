@@ -45,7 +45,6 @@ class Workload:
     """Whether a response ends at a line break. Otherwise all have the full length."""
 
 
-SCORING = partial(Workload, "reward_model", "1.20.0", PYTHIA, batch_size=8, steps=2)
 WITH_HEAD = partial(Workload, "ppo", "0.11.4", steps=1)
 WITH_CRITIC = partial(Workload, "ppo", "1.12.0", steps=1)
 GROUPS = partial(Workload, "grpo", "1.20.0", GPT2, steps=1)
@@ -53,16 +52,8 @@ MIDDLING = partial(GROUPS, batch_size=16, lengths=Span(32, 64), response_length=
 WORKLOADS = {
     "A": WITH_HEAD(GPT2, batch_size=32, lengths=Span(2, 10), response_length=16, micro_batch=32, candidates=(16, 32)),
     "B": WITH_CRITIC(GPT2, batch_size=16, lengths=Span(8, 64), response_length=32, micro_batch=4, candidates=(4, 16)),
-    "C": WITH_CRITIC(
-        PYTHIA, batch_size=8, lengths=Span(100, 400), response_length=48, micro_batch=2, candidates=(2, 8)
-    ),
     "D": Workload("sft", "1.20.0", PYTHIA, batch_size=8, steps=2, lengths=Span(30, 400)),
-    "E": SCORING(lengths=Span(30, 400)),
-    "F": SCORING(lengths=None, candidates=(1, 2)),
-    "G": Workload(
-        "dpo", "1.20.0", PYTHIA, batch_size=8, steps=1, lengths=Span(16, 64), micro_batch=2, candidates=(2, 4, 8)
-    ),
-    "H": GROUPS(batch_size=16, lengths=Span(8, 32), response_length=16, micro_batch=8, candidates=(8, 16)),
+    "E": Workload("reward_model", "1.20.0", PYTHIA, batch_size=8, steps=2, lengths=Span(30, 400)),
     "I": GROUPS(batch_size=16, lengths=Span(200, 200), response_length=16, micro_batch=16, candidates=(4, 16)),
     "J": GROUPS(batch_size=8, lengths=Span(16, 16), response_length=200, micro_batch=8, candidates=(2, 8)),
     "K": Workload("dpo", "1.20.0", PYTHIA, batch_size=8, steps=1, lengths=None, candidates=(1, 2)),
@@ -80,21 +71,20 @@ def common_words(model: str) -> list[str]:
 
 def make_rows(work: Workload, pairs: Path | None) -> list[dict]:
     """Texts of random whole-word tokens, so that both sides tokenise them to the drawn length."""
-    rng, count = random.Random(0), work.batch_size * work.steps
+    rng, count = random.Random(1), work.batch_size * work.steps
     if work.lengths is None:
         assert pairs is not None
         rows = rng.sample([json.loads(line) for line in pairs.read_text(encoding="utf-8").splitlines()], count)
-        if work.script == "dpo":
-            return [{name: row[name] for name in ("prompt", "chosen", "rejected")} for row in rows]
-        return [{side: row["prompt"] + row[side] for side in ("chosen", "rejected")} for row in rows]
+        return [{name: row[name] for name in ("prompt", "chosen", "rejected")} for row in rows]
     words, ending = common_words(work.model), ". The" if work.stops else ""  # which prose is to follow
-    columns = {"sft": ["text"], "reward_model": ["chosen", "rejected"], "dpo": ["prompt", "chosen", "rejected"]}
+    columns = {"sft": ["text"], "reward_model": ["chosen", "rejected"]}
     names, count = columns.get(work.script, ["prompt"]), count // GROUP_SIZE if work.script == "grpo" else count
 
     def text(lengths: Span) -> str:
         return "".join(rng.choices(words, k=rng.randint(*lengths))) + ending
 
-    return [{name: text(work.lengths) for name in names} for _ in range(count)]
+    rows = [{name: text(work.lengths) for name in names} for _ in range(count)]
+    return [row | {"prompt": rng.choice(words)} for row in rows] if work.script == "reward_model" else rows
 
 
 def length_reward(responses: list[str], **_: Any) -> list[float]:
@@ -102,7 +92,7 @@ def length_reward(responses: list[str], **_: Any) -> list[float]:
 
 
 def make_scorer(work: Workload, folder: Path) -> str:
-    """The reward model and critic of B and C: the policy's body under a random head."""
+    """The reward model and critic of B: the policy's body under a random head."""
     if work.release != "1.12.0":
         return SENTIMENT
     torch.manual_seed(0)
@@ -112,14 +102,27 @@ def make_scorer(work: Workload, folder: Path) -> str:
     return str(folder)
 
 
-def our_flags(work: Workload, scorer: str) -> dict[str, Any]:
+def make_policy(work: Workload, folder: Path) -> str:
+    """If responses stop at a line break, our copy of the model has that as a stop token, as the peer's has."""
+    if not work.stops:
+        return work.model
+    model, tokenizer = (
+        x.from_pretrained(work.model) for x in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    model.generation_config.eos_token_id = tokenizer.encode("\n")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def our_flags(work: Workload, policy: str, scorer: str) -> dict[str, Any]:
     """Like the peer, our scripts clip gradients, except in PPO."""
-    flags = {"model_name_or_path": work.model, "batch_size": work.batch_size, "learning_rate": 3e-6}
+    flags = {"model_name_or_path": policy, "batch_size": work.batch_size, "learning_rate": 3e-6}
     flags |= {"dtype": "bfloat16" if work.gpu else "float32", "eval_samples": 0}
     if not work.response_length:
         return flags | {"num_train_epochs": ENDLESS, "max_grad_norm": 1}
     flags |= {"total_episodes": work.batch_size * ENDLESS, "response_length": work.response_length}
-    flags |= {"temperature": 1, "stop_token": "\\n" if work.stops else "none"}
+    flags |= {"temperature": 1, "stop_token": "eos" if work.stops else "none"}
     if work.script == "grpo":
         flags |= {"kl_coef": work.kl_coef} | ({"use_peft": True} if work.use_peft else {})
         return flags | {"group_size": GROUP_SIZE, "reward_fn": f"{__file__}:length_reward", "max_grad_norm": 1}

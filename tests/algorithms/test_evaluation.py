@@ -33,7 +33,7 @@ def test_held_out_prompts_are_shown_and_never_trained_on(script, capsys):
     rows = [{"prompt": f"Q{i % 20}?"} for i in range(40)]
     out = naive.run_recorded(script, "[0] * len(prompts)", rows, eval_samples=9, batch_size=80, num_ppo_epochs=1)
     before, trained, after = (set(batch["prompts"]) for batch in out.batches)
-    assert before == after and len(before) == 2 and len(trained) == 18 and not trained & before
+    assert before == after and len(before) == 3 and len(trained) == 17 and not trained & before
     assert out.samples[0]["prompt"] in capsys.readouterr().out
 
 

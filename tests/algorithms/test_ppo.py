@@ -23,7 +23,8 @@ def test_ppo_matches_naive_float64(tokens, module):
 
 @pytest.mark.parametrize("critic", [None, tiny.model("gpt2", "words", 1)], ids=["head", "separate"])
 def test_ppo_reaches_the_exact_optimum(critic):
-    naive.assert_reaches_the_exact_optimum("ppo", ppo, value_model_path=critic)
+    steps = 120 if critic else 240  # a head shares its body with the policy, and so takes longer
+    naive.assert_reaches_the_exact_optimum("ppo", ppo, value_model_path=critic, total_episodes=256 * steps)
 
 
 def test_score_lands_on_last_real_token():

@@ -1,7 +1,7 @@
 """All that a script's `train` and `evaluate` may ask of `run` and `models`.
 
 Each script provides these for one device, and the runner provides its own. mypy holds both to what is stated here.
-The method may also use `require`, `require_positive`, `shuffled`, `pad`, `Text` and `DEVICE`.
+The method may also call the small functions of its own file, such as `require`, `shuffled` and `pad`.
 The runner takes from it `Args`, `train`, `evaluate`, `SCRIPT` and `SHOWN`, and where it has them `SIDES`,
 `normalisation` and `cut_off_score`.
 """
@@ -62,6 +62,8 @@ class DPOModels(PairModels, Protocol):
 
 
 class Policy(Protocol):
+    lm: Any
+
     def __call__(self, *inputs: Any, **options: Any) -> Any: ...
     def logprobs(self, texts: Texts, mask: Tensor, temperature: float | None = None) -> Tensor: ...
 
@@ -70,7 +72,8 @@ class PolicyWithCritic(Policy, Protocol):
     def values(self, texts: Texts, mask: Tensor) -> Tensor: ...
 
 
-class RLReference(Policy, Reference, Protocol): ...
+class RLReference(Reference, Protocol):
+    def logprobs(self, texts: Texts, mask: Tensor, temperature: float | None = None) -> Tensor: ...
 
 
 class Tokenizer(Protocol):

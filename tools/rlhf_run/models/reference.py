@@ -46,6 +46,8 @@ class Reference:
 
     def join(self, run: Run) -> None:
         self.run = run
+        if run.is_of_earlier_release and "reference" in run.state:  # where its variant with a moving one kept it
+            run.state["$reference"] = run.state.pop("reference")
         if "$reference" in run.state:
             self.load_state_dict(run.state["$reference"])
 

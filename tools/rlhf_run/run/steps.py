@@ -50,7 +50,7 @@ class Run:
         is_apart = sum_over_processes(tensor(float(stored != on_main(dict, stored))))
         require(not is_apart, f"the processes do not all see the same checkpoint in {self.folder}: share that folder")
         self.is_saved = bool(stored)
-        self.is_split_anew = self.is_saved and stored.get("reading") != READING
+        self.is_of_earlier_release = self.is_saved and stored.get("reading") != READING
         state, self.moments = read_checkpoint(self.weights, inputs, stored, self.folder) if stored else ({}, {})
         self.state: dict = {"step": 0, "elapsed": 0.0, "logged": {}} | state | {"inputs": inputs}  # of a whole step
         self.step: int = state.get("step", 0)
@@ -66,7 +66,7 @@ class Run:
             p, moments = self.moments.popitem()
             self.owners[p].state[p] |= moments
         self.total_steps = min(total_steps, 3) if self.args.sanity_check else total_steps
-        if self.is_split_anew:  # its epochs may be shorter now, and so be over already
+        if self.is_of_earlier_release:  # its epochs may be shorter now, and so be over already
             self.total_steps = max(self.total_steps, self.step)
         require(self.step <= self.total_steps, f"the checkpoint is already at step {self.step}: make the run longer")
         self.plan = digest([self.source, self.total_steps])
