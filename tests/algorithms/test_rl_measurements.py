@@ -14,7 +14,7 @@ from resuming import saved_state
 
 
 def test_the_entropy_is_a_mean_per_token_however_the_loss_is_weighted(monkeypatch, tmp_path):
-    patch = ["patch", "-o", tmp_path / "dr_grpo.py", "grpo.py", "recipes/variants/dr_grpo.diff"]
+    patch = ["patch", "--fuzz=0", "-o", tmp_path / "dr_grpo.py", "grpo.py", "recipes/variants/dr_grpo.diff"]
     subprocess.run(patch, cwd=tiny.ROOT, check=True)
     folder = tiny.model(kind="words")
     flags = {"model_name_or_path": folder, "batch_size": 16, "total_episodes": 16, "num_ppo_epochs": 1}

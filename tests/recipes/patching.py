@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import rlhf_run
 import tiny
 
 DIFFS = {path.stem: path.read_text() for path in sorted(tiny.ROOT.glob("recipes/variants/*.diff"))}
@@ -25,7 +26,7 @@ def commands(name):
 
 @cache
 def patched(name, steps=1):
-    """The module that the first commands in the diff's header make, in a copy of the project."""
+    """The module that the first commands in the diff's header make in a copy of the project, as `python` runs it."""
     folder = tiny.new_folder()
     shutil.copy(tiny.ROOT / f"{script_of(name)}.py", folder)
     shutil.copytree(tiny.ROOT / "recipes/variants", folder / "recipes/variants")
@@ -34,11 +35,35 @@ def patched(name, steps=1):
     return tiny.imported(folder / commands(name)[0][2])
 
 
-def watched(script, module, rows=None, **flags):
-    """A run's files, with its rollouts, and its weights and gradients at each optimiser step."""
+def in_runner(name):
+    return rlhf_run.load(patched(name).__file__)
+
+
+def watched(script, module, rows=None, reference=None, held_out=None, **flags):
+    """A run's files, with its rollouts, and its weights and gradients at each optimiser step.
+
+    A script has no flag for another `reference` model or for rows to hold out, so these are put in from outside.
+    """
     with pytest.MonkeyPatch.context() as monkeypatch, tiny.watching([module], monkeypatch) as seen:
+        if reference:
+            monkeypatch.setattr(module, "Models", with_reference(module.Models, reference))
+        if held_out:
+            monkeypatch.setattr(module, "load_data", with_held_out(module.load_data, held_out))
         out = tiny.run(script, rows, module, save_steps=0, **flags)
     return SimpleNamespace(**vars(out) | vars(seen))
+
+
+def with_reference(models, folder):
+    class Models(models):
+        def __init__(self, args):
+            super().__init__(args)
+            self.reference.lm.load_state_dict(tiny.load(folder).state_dict())
+
+    return Models
+
+
+def with_held_out(load_data, rows):
+    return lambda encode, args: (load_data(encode, args)[0], [encode(row) for row in rows])
 
 
 def in_float64(folder, weights=None, classifier=False):

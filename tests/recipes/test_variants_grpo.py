@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from patching import assert_gradient, in_float64, patched, watched
+from patching import assert_gradient, in_float64, in_runner, patched, watched
 
 import hooks
 import tiny
@@ -26,7 +26,8 @@ def without_groups(monkeypatch):
 
 
 def six_updates(name, **flags):
-    flags = {"ref_model_path": OTHER, "learning_rate": 1e-2, "micro_batch_tokens": 20} | flags
+    reference = {"ref_model_path" if name == "distillation" else "reference": OTHER}
+    flags = reference | {"learning_rate": 1e-2, "micro_batch_tokens": 20} | flags
     return watched("grpo", patched(name), ROWS, **WORDS | SIX_UPDATES | flags)
 
 
@@ -46,7 +47,7 @@ def episodes_of(rollout):
 def assert_trains_on(loss, name, out, episodes=None, is_clipped=None):
     """Each update has the gradient of `loss`. Some tokens are clipped, and as many as the log says."""
     episodes, fractions = episodes or episodes_of(out.rollouts[0]), []
-    minibatches = patched(name).minibatches(out.runs[0], 1, len(episodes))
+    minibatches = patched(name).minibatches(1, len(episodes), out.runs[0].args)
     for rows, weights, grads in zip(minibatches, out.weights, out.grads, strict=True):
         lm, minibatch = in_float64(START, weights), [episodes[i] for i in rows]
         for e in minibatch:
@@ -125,6 +126,15 @@ def test_dapo_clips_higher_and_averages_over_the_tokens_of_unequal_groups():
     assert_trains_on(loss, "dapo", out, unequal[:32], lambda e: is_outside(e.ratio, e.advantage, 0.1, 0.3))
 
 
+def test_dapo_can_have_a_kl_penalty():
+    def loss(episodes):
+        return torch.cat([surrogate(e.ratio, e.advantage, 0.2, 0.28) + 0.3 * k3(e) for e in episodes]).mean()
+
+    out = six_updates("dapo", kl_coef=0.3, response_length=2)
+    unequal = [e for rollout in out.rollouts for e in episodes_of(rollout) if len(set(e.scores)) > 1]
+    assert_trains_on(loss, "dapo", out, unequal[:16])
+
+
 def test_dapo_keeps_a_group_as_often_as_its_scores_differ(tmp_path):
     (tmp_path / "reward.py").write_text("def is_a(responses): return [y.strip() == 'a' for y in responses]")
     flags = {"batch_size": 1024, "total_episodes": 1024, "group_size": 4, "response_length": 1, "num_ppo_epochs": 1}
@@ -152,18 +162,23 @@ def test_gspo_clips_whole_responses_by_their_geometric_mean_ratio():
 
 
 def test_gspo_clips_nothing_before_an_update_even_in_bfloat16():
+    """It takes the runner, since at this size the script's sampler rounds just as its training does."""
     flags = {"batch_size": 64, "total_episodes": 64, "group_size": 4, "num_ppo_epochs": 1, "dtype": "bfloat16"}
-    [metrics] = tiny.run("grpo", ROWS, patched("gspo"), cliprange=1e-5, cliprange_high=1e-5, **WORDS | flags).metrics
+    [metrics] = tiny.run("grpo", ROWS, in_runner("gspo"), cliprange=1e-5, cliprange_high=1e-5, **WORDS | flags).metrics
     assert metrics["policy/logprob_gap"] > 1e-5 and metrics["policy/clipfrac_avg"] == 0
 
 
-@pytest.mark.parametrize("use_peft", [False, True])
-def test_a_moving_reference_is_the_policy_at_the_start_of_each_iteration(use_peft):
-    flags = {"total_episodes": 20, "ref_update_steps": 2, "export_steps": 2, "learning_rate": 0.03}
-    out = watched("grpo", patched("moving_reference"), ROWS, use_peft=use_peft, **WORDS | flags)
-    references = [START, START, out.folder / "step-2", out.folder / "step-2", out.folder / "step-4"]
-    for rollout, folder in zip(out.rollouts, references, strict=True):
-        lm = in_float64(folder)
+@pytest.mark.parametrize("way", ["python", "runner", "lora"])
+def test_a_moving_reference_is_the_policy_at_the_start_of_each_iteration(way):
+    flags = WORDS | {"total_episodes": 20, "ref_update_steps": 2, "learning_rate": 0.03}
+    if way == "python":
+        out = watched("grpo", patched("moving_reference"), ROWS, **flags)
+        second, third = (in_float64(START, out.weights[2 * step]) for step in (2, 4))  # a step has two updates
+    else:
+        out = watched("grpo", in_runner("moving_reference"), ROWS, use_peft=way == "lora", export_steps=2, **flags)
+        second, third = (in_float64(out.folder / f"step-{step}") for step in (2, 4))
+    first = in_float64(START)
+    for rollout, lm in zip(out.rollouts, [first, first, second, second, third], strict=True):
         expected = torch.cat([tiny.response_logprobs(lm, ids[:n], ids[n:], 0.7) for ids, n in rollout.texts])
         assert rollout.ref_logprobs[rollout.mask].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
     assert [abs(row["objective/kl"]) < 1e-4 for row in out.metrics] == [True, False, True, False, True]

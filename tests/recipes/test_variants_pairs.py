@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from patching import assert_gradient, in_float64, patched, watched
+from patching import assert_gradient, in_float64, in_runner, patched, watched
 
 import tiny
 
@@ -16,7 +16,7 @@ def logprobs(lm, row, side):
 
 def assert_trains_on(pair_loss, name, **flags):
     rows = tiny.ROWS["dpo"]
-    out = watched("dpo", patched(name), rows, eval_dataset_name=tiny.write_rows(rows), eval_samples=8, **FLAGS | flags)
+    out = watched("dpo", patched(name), rows, held_out=rows, **FLAGS | flags)
     for weights, grads, metrics in zip(out.weights, out.grads, out.metrics, strict=True):
         lm = in_float64(tiny.model(), weights)
         loss = sum(pair_loss(lm, row) for row in rows) / 8
@@ -44,14 +44,14 @@ def test_simpo_compares_mean_logprobs_of_the_responses_alone():
     assert_trains_on(loss, "simpo", beta=2.5, gamma=0.7)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bloom"])  # the first computes a shared prompt once
-def test_best_of_four_is_the_cross_entropy_of_four_scores(family):
+@pytest.mark.parametrize("way", [patched, in_runner])
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])  # with the first, the runner computes a shared prompt once
+def test_best_of_four_is_the_cross_entropy_of_four_scores(family, way):
     sides = {"chosen": " good", "rejected": " gold", "rejected_2": " go", "rejected_3": "!"}
     rows = [sides | {"prompt": text, "margin": i / 4} for i, text in enumerate(tiny.TEXTS)]
-    flags = {"model_name_or_path": tiny.model(family), "center_rewards_coefficient": 0.1, "eval_samples": 8}
-    out = watched(
-        "reward_model", patched("best_of_four"), rows, eval_dataset_name=tiny.write_rows(rows), **FLAGS | flags
-    )
+    flags = {"model_name_or_path": tiny.model(family), "center_rewards_coefficient": 0.1}
+    flags |= {"held_out": rows} if way is patched else {"eval_dataset_name": tiny.write_rows(rows), "eval_samples": 8}
+    out = watched("reward_model", way("best_of_four"), rows, **FLAGS | flags)
     texts = [tiny.tokenizer().encode(row["prompt"] + side + "<eos>") for row in rows for side in sides.values()]
     for weights, grads, metrics in zip(out.weights, out.grads, out.metrics, strict=True):
         model = in_float64(out.folder, weights, classifier=True)
@@ -60,4 +60,5 @@ def test_best_of_four_is_the_cross_entropy_of_four_scores(family):
         losses = -(chosen / (chosen + scores[:, 1:].exp().sum(1))).log() + 0.1 * scores.sum(1) ** 2
         assert metrics["train/accuracy"] == (scores.argmax(1) == 0).double().mean()
         assert_gradient(grads, model, losses.mean())
-    assert [len(sample["rejected_score"]) for sample in out.samples] == [3] * 4
+    if way is in_runner:
+        assert [{f"{side}_score" for side in sides} <= sample.keys() for sample in out.samples] == [True] * 4

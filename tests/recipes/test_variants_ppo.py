@@ -39,6 +39,12 @@ def test_the_pretraining_mix_is_a_mean_over_tokens_at_temperature_1(tmp_path):
     assert out.metrics[0]["loss/pretraining_avg"] == pytest.approx(pretraining_loss(in_float64(tiny.model())).item())
 
 
+def test_the_pretraining_mix_reads_the_text_column_of_a_data_set(tmp_path):
+    tiny.write_rows([{"text": text} for text in [*TEXTS, " "]], tmp_path / "train.jsonl")
+    flags = {"ptx_dataset_name": str(tmp_path), "ptx_batch_size": 3}
+    assert_adds(lambda lm, _: pretraining_loss(lm), patched("pretraining_mix"), **flags)
+
+
 def test_the_two_apply_together():
     flags = {"ptx_dataset_name": tiny.write_rows([{"text": text} for text in TEXTS]), "ptx_batch_size": 3}
     module = patched("pretraining_mix", steps=2)

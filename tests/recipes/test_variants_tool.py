@@ -51,9 +51,9 @@ def replay(ids, start, most_calls, limit):
 
 
 def test_the_tools_tokens_are_read_and_get_no_loss():
-    flags = {"ref_model_path": tiny.model(kind="words", seed=1), "max_tool_calls": 2, "micro_batch_tokens": 40}
+    flags = {"reference": tiny.model(kind="words", seed=1), "max_tool_calls": 2, "micro_batch_tokens": 40}
     out = watched("grpo", patched("tool_use"), ROWS, kl_coef=0.3, **FLAGS | TOOL | flags)
-    lm, reference = in_float64(WORDS["model_name_or_path"]), in_float64(flags["ref_model_path"])
+    lm, reference = in_float64(WORDS["model_name_or_path"]), in_float64(flags["reference"])
     scores, loss, counts = out.rollouts[0].scores.tolist(), 0, set()
     for i, (ids, start, _) in enumerate(out.rollouts[0].texts):
         (sampled, calls), group = replay(ids, start, 2, 9), scores[i - i % 4 :][:4]
@@ -99,12 +99,12 @@ def test_a_secret_of_unseen_prompts_is_learnt_only_with_the_tool(tmp_path):
 
     (tmp_path / "lookup.py").write_text(LOOKUP)
     flags = {"tool_fn": f"{tmp_path}/lookup.py:look_up", "reward_fn": f"{tmp_path}/lookup.py:reward", "tool_token": "e"}
-    flags |= {"model_name_or_path": str(start), "eval_dataset_name": tiny.write_rows(unseen), "eval_samples": 512}
+    flags |= {"model_name_or_path": str(start), "held_out": unseen, "micro_batch_tokens": 4096}
     flags |= {"batch_size": 128, "total_episodes": 128 * 60, "group_size": 8, "response_length": 4}
-    flags |= {"temperature": 1, "kl_coef": 0, "learning_rate": 3e-3} | quick
+    flags |= {"temperature": 1, "kl_coef": 0, "learning_rate": 3e-3}
     accuracy = {}
     for calls in (1, 0):
-        metrics = tiny.run("grpo", rows, patched("tool_use"), max_tool_calls=calls, **FLAGS | flags).metrics
+        metrics = watched("grpo", patched("tool_use"), rows, max_tool_calls=calls, **FLAGS | flags).metrics
         accuracy[calls] = metrics[0]["initial/scores"], metrics[-1]["eval/scores"]
     print(f"Accuracy on 512 unseen prompts, before and after: {accuracy[1]} with the tool, {accuracy[0]} without")
     assert accuracy[1][0] < 0.7 and accuracy[1][1] > 0.95 and max(accuracy[0]) < 0.6
