@@ -1,4 +1,4 @@
-"""How start-up time and heap grow with rows of about 100 tokens, and how soon an absurd row is refused. Linux only.
+"""How the runner's start and heap grow with the number of chats, and how soon an absurd row is refused. Linux only.
 
 python benchmarks/speed/data_size.py
 """
@@ -12,7 +12,8 @@ from threading import Thread
 
 import transformers
 
-from measure import Trainee, our_script
+from measure import Trainee, our_side
+from overheads import MODEL, write_chats
 
 
 def first_step(trainee: Trainee) -> str:
@@ -29,15 +30,14 @@ def first_step(trainee: Trainee) -> str:
 def main(folder: Path) -> None:
     config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=1)  # so small that the data is all that counts
     transformers.GPT2LMHeadModel(config).save_pretrained(folder / "model")
-    flags = {"model_name_or_path": folder / "model", "tokenizer_name": "distilbert/distilgpt2", "batch_size": 4}
+    flags = {"model_name_or_path": folder / "model", "tokenizer_name": MODEL, "batch_size": 4}
     flags |= {"dataset_name": folder / "rows.jsonl", "eval_samples": 0}
-    for count in (1000, 100_000, 1_000_000):
-        with (folder / "rows.jsonl").open("w") as file:
-            file.writelines(json.dumps({"text": f"Row {i} says:" + " so it goes." * 24}) + "\n" for i in range(count))
-        print(f"{count:,} rows: {first_step(our_script('sft', flags, folder / str(count)))}")
+    for count in (10_000, 100_000, 1_000_000):
+        write_chats(folder / "rows.jsonl", count)
+        print(f"{count:,} chats: {first_step(our_side('runner', 'sft', flags, folder / str(count)))}", flush=True)
     (folder / "rows.jsonl").write_text(json.dumps({"text": "a" * 100_000_000}))
-    began = time.perf_counter()
-    refusal = subprocess.run(our_script("sft", flags, folder / "absurd").command, capture_output=True, text=True)
+    command, began = our_side("runner", "sft", flags, folder / "absurd").command, time.perf_counter()
+    refusal = subprocess.run(command, capture_output=True, text=True)
     print(f"a row of 100 MB: {time.perf_counter() - began:.1f} s, {refusal.stderr.strip()}")
 
 

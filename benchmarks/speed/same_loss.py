@@ -28,8 +28,8 @@ def run_grpo(flags: dict) -> list[dict]:
     """Returns each step's responses, under their prompts."""
     steps: list[dict] = []
 
-    def recorded(*inputs: Any, roll_out: Any = grpo.roll_out) -> Any:
-        rollout = roll_out(*inputs)
+    def recorded(*inputs: Any, roll_out: Any = grpo.roll_out, **options: Any) -> Any:
+        rollout = roll_out(*inputs, **options)
         print("Response lengths:", [sample["length"] for sample in rollout.samples])
         steps.append({})
         for ids, start in rollout.texts:
@@ -43,7 +43,7 @@ def run_grpo(flags: dict) -> list[dict]:
 
 def agrees(work: workloads.Workload, folder: Path) -> bool:
     (rows := folder / "rows.jsonl").write_text("".join(json.dumps(x) + "\n" for x in workloads.make_rows(work, None)))
-    flags = workloads.our_flags(work, "")
+    flags = workloads.our_flags(work, work.model, "")
     flags |= {"dataset_name": str(rows), "output_dir": str(folder / "ours")}
     rate = LEARNING_RATE * (10 if work.script == "grpo" else 1)
     config: dict[str, Any] = {"learning_rate": rate, "adam_epsilon": 1e-5, "logging_steps": 1}
@@ -69,8 +69,8 @@ def agrees(work: workloads.Workload, folder: Path) -> bool:
 
 def main() -> None:
     small: dict[str, Any] = {"steps": 1, "lengths": workloads.Span(3, 12), "micro_batch": 4}
-    pairs = replace(workloads.WORKLOADS["G"], model=workloads.GPT2, batch_size=8, **small)
-    groups = replace(workloads.WORKLOADS["H"], model=ROTARY, batch_size=16, response_length=8, **small)
+    pairs = replace(workloads.WORKLOADS["K"], model=workloads.GPT2, batch_size=8, **small)
+    groups = replace(workloads.WORKLOADS["I"], model=ROTARY, batch_size=16, response_length=8, **small)
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         if not all([agrees(pairs, Path(first)), agrees(groups, Path(second))]):
             sys.exit("The two sides disagree.")

@@ -77,7 +77,7 @@ def make_rows(work: Workload, pairs: Path | None) -> list[dict]:
         rows = rng.sample([json.loads(line) for line in pairs.read_text(encoding="utf-8").splitlines()], count)
         return [{name: row[name] for name in ("prompt", "chosen", "rejected")} for row in rows]
     words, ending = common_words(work.model), ". The" if work.stops else ""  # which prose is to follow
-    columns = {"sft": ["text"], "reward_model": ["chosen", "rejected"]}
+    columns = {"sft": ["text"], "reward_model": ["chosen", "rejected"], "dpo": ["prompt", "chosen", "rejected"]}
     names, count = columns.get(work.script, ["prompt"]), count // GROUP_SIZE if work.script == "grpo" else count
 
     def text(lengths: Span) -> str:
@@ -106,9 +106,8 @@ def make_policy(work: Workload, folder: Path) -> str:
     """If responses stop at a line break, our copy of the model has that as a stop token, as the peer's has."""
     if not work.stops:
         return work.model
-    model, tokenizer = (
-        x.from_pretrained(work.model) for x in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(work.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     model.generation_config.eos_token_id = tokenizer.encode("\n")
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
