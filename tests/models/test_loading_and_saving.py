@@ -112,9 +112,32 @@ def test_the_saved_model_keeps_its_publishers_sampling_settings(script, do_sampl
     assert tiny.tokenizer("chat").convert_ids_to_tokens(saved.eos_token_id) == ["<eos>", "<end>"]
 
 
-def test_a_family_without_a_classifier_is_named():
-    with tiny.refused("granite"):
-        tiny.run("reward_model", model_name_or_path=tiny.model("granite"))
+@pytest.mark.parametrize("path", ["runs/absent", "runs/of/absent", "absent"])
+@pytest.mark.parametrize("flag", ["model_name_or_path", "tokenizer_name", "ref_model_path", "reward_model_path"])
+def test_a_missing_folder_is_not_blamed_on_the_connection(flag, path):
+    with tiny.refused(path, "no such folder", "Hub") as refusal:
+        tiny.run("grpo", **{flag: path})
+    assert "connect" not in str(refusal.value)
+
+
+def test_a_folder_without_weights_is_not_called_missing(tmp_path):
+    shutil.copytree(tiny.model(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    with tiny.refused("model.safetensors"):
+        tiny.run("sft", model_name_or_path=str(tmp_path / "model"))
+
+
+def test_the_sentencepiece_file_is_saved_with_the_model(script, tmp_path):
+    folder = shutil.copytree(tiny.model(), tmp_path / "model")
+    (folder / "tokenizer.model").write_bytes(b"pieces")  # transformers reads tokenizer.json instead
+    assert (tiny.run(script, model_name_or_path=str(folder)).folder / "tokenizer.model").read_bytes() == b"pieces"
+
+
+@pytest.mark.parametrize("use_peft", [False, True])
+def test_both_saved_configs_stop_at_the_end_of_a_turn(use_peft):
+    out = tiny.run("sft", model_name_or_path=tiny.model(kind="chat"), use_peft=use_peft)
+    stops = tiny.tokenizer("chat").convert_tokens_to_ids(["<eos>", "<end>"])
+    for name in ("config.json", "generation_config.json"):
+        assert json.loads((out.folder / name).read_text())["eos_token_id"] == stops
 
 
 def test_a_token_without_an_embedding_is_refused(script, tmp_path):

@@ -1,10 +1,12 @@
 """Which modules a LoRA run adapts, how it loads its models, and what it has saved by then."""
 
+import shutil
 from collections import Counter
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -81,18 +83,66 @@ def main_dtype(tensors):
     return max(sizes, key=sizes.get)
 
 
-def test_a_bf16_model_is_never_held_in_fp32_and_is_saved_as_its_base_plus_the_adapter(script, after_each_load):
+@pytest.mark.parametrize("dtype", ["bfloat16", "bfloat16-pure"])
+def test_lora_trains_on_bf16_weights_and_saves_the_whole_of_a_small_update(script, dtype, after_each_load):
     base, loaded = stored_in_bf16(), []
     after_each_load(lambda load: loaded.append(main_dtype(load.model.parameters())))
-    flags = {"use_peft": True, "lora_r": 4, "lora_alpha": 8, "dtype": "bfloat16", "learning_rate": 0.03}
+    flags = {"use_peft": True, "lora_r": 4, "lora_alpha": 8, "dtype": dtype, "learning_rate": 1e-4}
     out = tiny.run(script, model_name_or_path=str(base), **flags)
-    assert {*loaded, main_dtype(out.weights.values())} == {torch.bfloat16}
+    assert loaded[0] == torch.bfloat16
 
     stored, adapter = (safetensors.torch.load_file(x) for x in (base / "model.safetensors", out.folder / ADAPTER))
-    moved = 0
+    errors, updates = [], []
     for key in (key for key in adapter if "lora_A" in key):
         name = key.removeprefix("base_model.model.").replace(".lora_A", "")
-        change = 2 * adapter[key.replace("lora_A", "lora_B")].float() @ adapter[key].float()
-        torch.testing.assert_close(out.weights[name].float(), stored[name] + change, atol=1e-3, rtol=2**-7)
-        moved = max(moved, change.abs().max())
-    assert moved > 0.02
+        updates.append((2 * adapter[key.replace("lora_A", "lora_B")].double() @ adapter[key].double()).flatten())
+        errors.append((out.weights[name].double() - stored[name].double()).flatten() - updates[-1])
+    assert torch.cat(errors).norm() < 0.001 * torch.cat(updates).norm()
+    assert tiny.load(out.folder, classifier=script == "reward_model").dtype == torch.float32
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_four_bit_run_saves_the_model_that_it_evaluated(family):
+    base, rows = tiny.model(family, hidden_size=64), [{"text": "the quick brown fox"}]
+    flags = {"use_peft": True, "dataset_eval_split": "train", "eval_samples": 1, "load_in_4bit": True}
+    out = tiny.run("sft", rows, model_name_or_path=base, **flags)
+    ids, saved = torch.tensor([tiny.tokenizer().encode("the quick brown fox<eos>")]), tiny.load(out.folder)
+    assert saved(ids, labels=ids).loss.item() == pytest.approx(out.metrics[-1]["eval/loss"], abs=1e-4)
+
+
+def test_an_int8_run_saves_the_int8_values_that_it_trained_on():
+    base, name = tiny.model("llama", hidden_size=64), "model.layers.0.mlp.up_proj.weight"
+    out = tiny.run("sft", model_name_or_path=base, use_peft=True, load_in_8bit=True, learning_rate=0)
+    exact = tiny.load(base).get_parameter(name)
+    unit = exact.abs().amax(1, keepdim=True) / 127
+    from_rounded, from_exact = ((out.weights[name] - x).abs().mean() for x in ((exact / unit).round() * unit, exact))
+    assert from_rounded < 0.1 * from_exact
+
+
+def first_adapter(**flags):
+    base = tiny.model("llama", hidden_size=64)
+    return tiny.run("sft", model_name_or_path=base, use_peft=True, learning_rate=0.02, **flags).folder / "adapter"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("script", ["dpo", "reward_model"])
+def test_an_adapter_on_an_adapter_loads_elsewhere(script, dtype, capsys):
+    out = tiny.run(script, model_name_or_path=str(first_adapter(dtype=dtype)), use_peft=True, dtype=dtype)
+    ids, is_classifier = torch.tensor([[5, 6, 7]]), script == "reward_model"
+    auto = peft.AutoPeftModelForSequenceClassification if is_classifier else peft.AutoPeftModelForCausalLM
+    options = {"num_labels": 1} if is_classifier else {}
+    expected = tiny.load(out.folder, is_classifier)(ids).logits
+    for kind in [auto] if is_classifier else [auto, transformers.AutoModelForCausalLM]:
+        model = kind.from_pretrained(str(out.folder / "adapter"), **options)
+        torch.testing.assert_close(model(input_ids=ids).logits, expected, atol=1e-4, rtol=0)
+    assert "misread" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("beside", ["nothing", "the untrained model", "a model on quantised weights"])
+def test_the_start_says_when_no_merged_model_can_be_the_base_of_a_second_adapter(beside):
+    adapter = first_adapter(load_in_4bit="quantised" in beside)
+    if "quantised" not in beside:
+        adapter = shutil.copytree(adapter, tiny.new_folder() / "adapter")
+    if "untrained" in beside:
+        shutil.copytree(tiny.model("llama", hidden_size=64), adapter.parent, dirs_exist_ok=True)
+    assert "No merged model" in tiny.start_up("sft", model_name_or_path=str(adapter), use_peft=True).text

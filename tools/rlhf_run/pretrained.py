@@ -5,14 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from .flags import Args
-from .messages import explained, require
+from .messages import InputError, explained, require
 
 
 def from_hub(auto: Any, path: str, args: Args, **options: Any) -> Any:
+    options |= revision(path, args)
     with explained(f"cannot load {path!r}"):
-        return auto.from_pretrained(path, **revision(path, args), trust_remote_code=args.trust_remote_code, **options)
+        try:
+            return auto.from_pretrained(path, trust_remote_code=args.trust_remote_code, **options)
+        except OSError as error:  # transformers takes a missing folder for a Hub id, and then blames the connection
+            is_missing = type(error.__cause__) in (HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError)
+            raise InputError("no such folder, and no such model found on the Hub") if is_missing else error from None
 
 
 def revision(path: str, args: Args) -> dict:
@@ -21,7 +27,7 @@ def revision(path: str, args: Args) -> dict:
 
 def lineage(path: str, args: Args) -> list[str]:
     """A whole model, and then the LoRA adapters on it, if `path` is one."""
-    with explained(f"no model at {path!r}"):
+    with explained(f"cannot load {path!r}: no such folder, and no usable model on the Hub"):
         file = transformers.utils.find_adapter_config_file(path, **revision(path, args))
     return [*lineage(json.loads(Path(file).read_bytes())["base_model_name_or_path"], args), path] if file else [path]
 

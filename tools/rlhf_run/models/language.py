@@ -1,12 +1,14 @@
 """A causal language model, and its log-probs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 
 from rlhf_kernels import token_logprobs
@@ -72,7 +74,9 @@ def load_lm(path: str, tokenizer: Tokenizer, args: Args, frozen: bool) -> Loaded
     config = load_config(path, args)
     require(not is_encoder(config), f"{path} is a {config.model_type}: decoder-only models only")
     require(tokenizer.hf.eos_token, "the tokenizer has no EOS token: choose another with --tokenizer_name")
-    loaded = load_model(transformers.AutoModelForCausalLM, path, args, frozen)
+    has_no_text_class = config.model_type in ("mistral3", "qwen3_vl")  # given only text, these are causal models too
+    auto = transformers.AutoModelForImageTextToText if has_no_text_class else transformers.AutoModelForCausalLM
+    loaded = load_model(auto, path, args, frozen)
     is_classifier = any("Classification" in name for name in config.architectures or [])
     missing = min(loaded.fresh, default="output head")
     require(not loaded.fresh and not is_classifier, f"{path} has no trained {missing}: give a causal language model")
@@ -80,9 +84,9 @@ def load_lm(path: str, tokenizer: Tokenizer, args: Args, frozen: bool) -> Loaded
     require_embeddings([*stops, tokenizer.hf.vocab_size - 1], config)
     settings = loaded.model.generation_config = StopSettings(**loaded.model.generation_config.to_diff_dict())
     settings.eos_token_id = sorted({*stops, *np.ravel(settings.eos_token_id or []).tolist()})
-    settings.pad_token_id = (
-        tokenizer.hf.eos_token_id if tokenizer.hf.pad_token_id is None else tokenizer.hf.pad_token_id
-    )
+    settings.pad_token_id = stops[0] if tokenizer.hf.pad_token_id is None else tokenizer.hf.pad_token_id
+    with suppress(StrictDataclassError):  # config.json names the same stops, unless its family allows no list
+        loaded.model.config.get_text_config().eos_token_id = np.squeeze(settings.eos_token_id).tolist()
     return loaded
 
 

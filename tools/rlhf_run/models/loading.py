@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 
-from ..devices import DEVICE, trained_dtype
+from ..devices import DEVICE, layers, trained_dtype
 from ..flags import Args
 from ..messages import explained, require
 from ..pretrained import from_hub, lineage, load_config, revision
@@ -33,11 +33,14 @@ class Loaded:
 def load_model(auto: Any, path: str, args: Args, frozen: bool, heads: list | None = None, **options: Any) -> Loaded:
     """A model with dropout off. A frozen one may take fewer bits."""
     base, *adapters = lineage(path, args)
-    is_savable = path != args.model_name_or_path or not hasattr(load_config(path, args), "quantization_config")
+    config = load_config(path, args)
+    is_known = type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {})
+    require(is_known, f"the {config.model_type} family is not supported as a {'reward model' if heads else 'policy'}")
+    is_savable = path != args.model_name_or_path or not hasattr(config, "quantization_config")
     require(is_savable, f"{path} is stored quantised, so the result could not be saved: give the unquantised model")
     options["dtype"] = torch.bfloat16 if frozen and args.dtype == "bfloat16" else trained_dtype(args)
-    if args.use_peft and not frozen and args.dtype == "bfloat16":  # only to merge an adapter into, so as it is stored
-        options["dtype"] = "auto"
+    if args.use_peft and not frozen:  # an adapter is merged into this copy, and bf16 would round its update away
+        options["dtype"] = torch.float32
     options |= {"attn_implementation": args.attn_implementation, "use_kernels": False}  # some have no backward pass
     is_quantised = frozen and (args.load_in_4bit or args.load_in_8bit)
     if is_quantised:
@@ -68,15 +71,20 @@ def load_model(auto: Any, path: str, args: Args, frozen: bool, heads: list | Non
         fresh = {name for name in fresh if set(name.split(".")).isdisjoint(lora.modules_to_save or [])}
     unused = ", ".join(sorted(info["unexpected_keys"], key=len)[:4]) or "none"
     name = f"{path} (as {type(model).__name__}, quantised: {is_quantised}, new head: {bool(fresh)})"
-    return Loaded(
-        model, path, fresh, unused, {name: digest([samples, getattr(model.config, "score_std", None)])}, heads
-    )
+    fingerprint = {name: digest([samples, getattr(model.config, "score_std", None)])}
+    return Loaded(model, path, fresh, unused, fingerprint, heads)
 
 
 def sample_weights(model: nn.Module, is_wanted: Callable) -> list:
     """Up to 256 numbers of each tensor, rounded so that they are the same in fp32 and in bf16."""
     tensors = [p.flatten() for name, p in model.named_parameters() if is_wanted(name)]
     return [x[:: len(x) // 256 + 1].bfloat16().tolist() for x in tensors]
+
+
+def has_layers(folder: str, stack: list, kind: type, args: Args) -> bool:
+    """Whether the layers of the model in this folder have these weights, to rounding."""
+    pairs = zip(stack, layers(from_hub(kind, folder, args, dtype=stack[0].dtype)).parameters())
+    return all(a.shape == b.shape and (a - b).norm() <= torch.finfo(a.dtype).eps * a.norm() for a, b in pairs)
 
 
 def mergeable(adapted: Any) -> Any:

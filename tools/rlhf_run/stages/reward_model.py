@@ -104,9 +104,7 @@ def load_reward_model(tokenizer: Tokenizer, args: Args, frozen: bool) -> Loaded:
     require(is_encoder(config) or tokenizer.hf.eos_token, "the tokenizer has no EOS token: see --tokenizer_name")
     require_embeddings([tokenizer.hf.vocab_size - 1], config)
     if tokenizer.hf.pad_token in (None, tokenizer.hf.eos_token, tokenizer.end_of_turn):
-        tokenizer.hf.add_special_tokens(
-            {"pad_token": "<|score_pad|>"}
-        )  # transformers reads the last token that is not it
+        tokenizer.hf.add_special_tokens({"pad_token": "<|score_pad|>"})  # transformers scores the last other token
     tokenizer.hf.padding_side = tokenizer.hf.init_kwargs["padding_side"] = "right"
     is_new = tokenizer.hf.pad_token_id >= config.get_text_config().vocab_size
     config.num_labels, config.problem_type = 1, "regression"
