@@ -87,6 +87,8 @@ def names_of(node: ast.stmt) -> list[str]:
     if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
         return ["__main__"]
     stored = [x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+    inner = (x for x in ast.walk(node) if isinstance(x, ast.FunctionDef | ast.ClassDef | ast.alias))  # as in a `try`
+    stored += [getattr(x, "asname", None) or x.name for x in inner]
     return [] if is_docstring(node) else stored or [ast.unparse(node).split("(")[0][:40]]
 
 
