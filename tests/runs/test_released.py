@@ -2,7 +2,8 @@
 
 `released/` has their checkpoints and flags after two steps, with their models and rows. Version 0.1 made `sft`,
 `sft_on_folder`, `reward_model` and `ppo`. Version 0.2 made `reward_model_bart`, and gave its head LoRA where later ones
-train it whole. Version 0.3 made the rest, and its short scripts wrote `minimal_flags/`.
+train it whole. Version 0.5 made the runs of DPO and GRPO, those with its number in their name, and
+`sft_late_in_its_epoch`. Version 0.3 made the rest, and its short scripts wrote `minimal_flags/`.
 """
 
 import json
@@ -19,9 +20,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import tiny
 
 RUNS = {
-    "sft": ["sft", "sft_on_folder", "sft_lora"],
-    "reward_model": ["reward_model", "reward_model_lora", "reward_model_bart"],
-    "ppo": ["ppo", "ppo_critic", "ppo_critic_lora"],
+    "sft": ["sft", "sft_on_folder", "sft_lora", "sft_0.5"],
+    "reward_model": ["reward_model", "reward_model_lora", "reward_model_bart", "reward_model_0.5"],
+    "ppo": ["ppo", "ppo_critic", "ppo_critic_lora", "ppo_0.5"],
+    "dpo": ["dpo", "dpo_lora"],
+    "grpo": ["grpo"],
 }
 each_run = pytest.mark.parametrize(("script", "run"), [(script, run) for script in RUNS for run in RUNS[script]])
 
@@ -65,6 +68,18 @@ def test_training_goes_on_from_the_stored_weights_moments_and_step(script, run, 
     assert all(later[name] == 2 * x for name, x in stored.items() if name.endswith("/step"))
     assert any(not later[name].equal(x) for name, x in stored.items() if name.endswith("/weight"))
     tiny.load(run, classifier=script == "reward_model")
+
+
+def test_a_run_that_is_past_the_end_of_its_shorter_epoch_finishes_with_its_stored_weights(capsys):
+    """It was stopped after step 6 of 7, with one of eight rows held out. Four are held out now."""
+    run, sft = "sft_late_in_its_epoch", tiny.SCRIPTS["sft"]
+    stored, _ = checkpoint(run)
+    for _ in range(2):  # a finished run can be resumed again, as a job that is restarted would do
+        sft.main(sft.Args(config=f"{run}/args.yaml", resume=True))
+        out = tiny.result(run)
+        assert [row["step"] for row in out.metrics] == [1, 2, 3, 4, 5, 6] and "eval/loss" in out.metrics[-1]
+        assert all(x.equal(stored[f"lm.{name}/weight"]) for name, x in out.weights.items())
+    assert "4 rows to train on" in capsys.readouterr().out
 
 
 def test_a_run_of_this_release_gets_no_warning_about_held_out_rows(capsys):
