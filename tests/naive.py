@@ -1,5 +1,7 @@
 """Each algorithm written out in float64 with plain transformers, one text at a time, and the exact optimum."""
 
+import functools
+import inspect
 import itertools
 import math
 from types import SimpleNamespace
@@ -25,6 +27,19 @@ PROMPTS = [{"prompt": text} for text in ("a", "b c d e a", "d e", "c c b")]
 SETTINGS = {"model_name_or_path": WORDS, "batch_size": 8, "total_episodes": 16, "response_length": 5}
 SETTINGS |= {"num_ppo_epochs": 2, "num_mini_batches": 2, "temperature": 0.7, "learning_rate": 0.01, "kl_coef": 0.3}
 SETTINGS |= {"cliprange": 0.1, "missing_eos_penalty": 0.5}
+
+
+def both_ways(test):
+    """Run a test once on the scripts themselves, and once through the runner."""
+
+    @functools.wraps(test)
+    def wrapped(way, **arguments):
+        with tiny.as_scripts(way == "script"):
+            test(**arguments)
+
+    way = inspect.Parameter("way", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    wrapped.__signature__ = inspect.Signature([way, *inspect.signature(test).parameters.values()])
+    return pytest.mark.parametrize("way", ["script", "runner"])(wrapped)
 
 
 def run_recorded(script, expression, rows=None, module=None, **changes):

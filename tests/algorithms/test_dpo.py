@@ -13,7 +13,7 @@ import tiny
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
-@pytest.mark.parametrize("path", ["shared", "plain"])
+@pytest.mark.parametrize("path", ["shared", "plain", "script"])
 def test_dpo_matches_naive_float64_and_logs_both_rewards(path, micro_batch_tokens):
     with on_path("dpo", path):
         out, rewards = naive.assert_same_dpo(lambda h: -logsigmoid(0.3 * h), micro_batch_tokens=micro_batch_tokens)
@@ -30,7 +30,8 @@ def test_dpo_reaches_the_exact_optimum():
     for a, b in itertools.permutations(odds, 2):
         rows += [{"prompt": "d", "chosen": a, "rejected": b}] * odds[a]
     flags = {"batch_size": len(rows), "num_train_epochs": 150, "learning_rate": 5e-3, "beta": beta}
-    out = tiny.run("dpo", rows, model_name_or_path=naive.WORDS, **flags)
+    with tiny.as_scripts():
+        out = tiny.run("dpo", rows, model_name_or_path=naive.WORDS, **flags)
     responses = [[*naive.word_ids(y), 0] for y in odds]
     start, end = (naive.distribution(folder, responses).log_softmax(0) for folder in (naive.WORDS, out.folder))
     optimum = (start + torch.tensor([*odds.values()]).log() / beta).log_softmax(0)
@@ -39,11 +40,13 @@ def test_dpo_reaches_the_exact_optimum():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-@pytest.mark.parametrize("use_peft", [False, True], ids=["whole", "LoRA"])
+@pytest.mark.parametrize("way", ["script", "whole", "LoRA"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_dpo_starts_at_ln_2_with_rewards_of_0(dtype, use_peft, family):
-    flags = {"dtype": dtype, "use_peft": use_peft, "batch_size": 8, "max_steps": 2, "learning_rate": 0.01}
-    first, second = tiny.run("dpo", model_name_or_path=tiny.model(family), micro_batch_tokens=100, **flags).metrics
+def test_dpo_starts_at_ln_2_with_rewards_of_0(dtype, way, family):
+    flags = {"dtype": dtype, "batch_size": 8, "max_steps": 2, "learning_rate": 0.01}
+    flags |= {"use_peft": True} if way == "LoRA" else {}
+    with tiny.as_scripts(way == "script"):
+        first, second = tiny.run("dpo", model_name_or_path=tiny.model(family), micro_batch_tokens=100, **flags).metrics
     assert first["train/loss"] == pytest.approx(math.log(2), abs=1e-6) and first["train/accuracy"] == 0.5
     assert first["train/chosen_reward"] == first["train/rejected_reward"] == 0
     assert second["train/margin"] > 0.01  # the reference stayed behind

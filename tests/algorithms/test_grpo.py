@@ -11,7 +11,9 @@ import naive
 import tiny
 
 
-@pytest.mark.parametrize(("path", "tokens"), [("shared", 12), ("shared", 4096), ("plain", 1), ("plain", 25)])
+@pytest.mark.parametrize(
+    ("path", "tokens"), [("shared", 12), ("shared", 4096), ("plain", 1), ("plain", 25), ("script", 1), ("script", 4096)]
+)
 def test_grpo_matches_naive_float64(path, tokens):
     def loss(episodes):
         return sum((naive.surrogate(e) + 0.3 * naive.k3(e)).mean() for e in episodes) / 4
@@ -36,11 +38,13 @@ def test_grpo_rests_where_theory_says():
     flags = {"model_name_or_path": naive.WORDS, "response_length": 1, "temperature": 1, "kl_coef": beta}
     flags |= {"group_size": size, "batch_size": 256, "total_episodes": 256 * 100, "micro_batch_tokens": 4096}
     flags |= {"learning_rate": 3e-3, "num_ppo_epochs": 1}
-    out = naive.run_recorded("grpo", "[float('a' in y) for y in responses]", [{"prompt": "d"}], **flags)
+    with tiny.as_scripts():
+        out = naive.run_recorded("grpo", "[float('a' in y) for y in responses]", [{"prompt": "d"}], **flags)
     end, ppo_optimum = naive.distribution(out.folder, [[1]]).exp().item(), 1 / (1 + (1 / start - 1) / math.e)
     assert abs(end - expected) < 0.025 and abs(ppo_optimum - expected) > 0.1
 
 
+@naive.both_ways
 def test_the_loss_terms_are_logged_as_the_loss_weighs_them_and_the_statistics_per_token(seen):
     """The second step's two epochs, where the KL and the clip both count."""
     flags = naive.SETTINGS | {"num_mini_batches": 1, "group_size": 4, "micro_batch_tokens": 16}
@@ -63,9 +67,11 @@ def test_the_loss_terms_are_logged_as_the_loss_weighs_them_and_the_statistics_pe
     expected = dict(zip([*names, "policy/approxkl_avg"], per_response[:2].tolist() + per_token[2:].tolist()))
     assert {name: logged[name] for name in expected} == pytest.approx(expected, abs=1e-4)
     assert expected["policy/clipfrac_avg"] > 0.01 and expected["loss/kl_avg"] > 0.01
-    assert logged["policy/logprob_gap"] < 1e-5  # it is of the first epoch alone
+    if tiny.SCRIPTS["grpo"] is not grpo:  # only the runner logs the gap, which is of the first epoch alone
+        assert logged["policy/logprob_gap"] < 1e-5
 
 
+@naive.both_ways
 def test_with_one_update_a_batch_the_loss_is_0_and_the_ratio_1_but_the_gradient_is_not_0():
     first = naive.run_recorded("grpo", "[0, 1, 5, 3]", num_ppo_epochs=1).metrics[0]
     assert (first["train/loss"], first["val/ratio"]) == pytest.approx((0, 1), abs=1e-5)
@@ -77,6 +83,7 @@ def test_each_group_has_its_own_mean_and_spread():
     torch.testing.assert_close(advantages, torch.tensor([[-1.0, 0, 1], [1, -1, 0]]), atol=2e-4, rtol=0)
 
 
+@naive.both_ways
 @pytest.mark.parametrize("score", [0.35, 100.1])
 def test_seven_equal_scores_give_no_gradient(score):
     flags = {"group_size": 7, "batch_size": 7, "total_episodes": 14, "kl_coef": 0, "model_name_or_path": naive.WORDS}
@@ -91,12 +98,14 @@ def test_the_spread_of_scores_and_the_share_of_equal_groups_are_logged(capsys):
     assert "equal_groups 0.75" in capsys.readouterr().out
 
 
+@naive.both_ways
 @pytest.mark.parametrize("group_size", [1, 3])
 def test_a_batch_must_be_whole_groups_of_at_least_two(group_size):
     with tiny.refused("--group_size"):
         tiny.run("grpo", group_size=group_size)
 
 
+@naive.both_ways
 def test_a_groups_draws_are_independent_and_follow_the_seed():
     flags = {"group_size": 8, "batch_size": 8, "learning_rate": 0, "total_episodes": 16}
     runs = [naive.run_recorded("grpo", "[0] * 8", [{"prompt": "a"}], seed=seed, **flags).batches for seed in (0, 0, 1)]

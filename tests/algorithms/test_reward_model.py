@@ -27,7 +27,7 @@ def plain_scores(folder, rows):
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
-@pytest.mark.parametrize("path", ["shared", "plain"])
+@pytest.mark.parametrize("path", ["shared", "plain", "script"])
 def test_reward_model_matches_naive_float64(path, micro_batch_tokens):
     rows, start = tiny.ROWS["reward_model"], tiny.run("reward_model", learning_rate=0).folder
     flags = {"model_name_or_path": str(start), "batch_size": 8, "num_train_epochs": 2}
@@ -54,10 +54,14 @@ def test_centring_worked_on_paper():
     assert reward_model.preference_loss(tensor([[3.0, 1.0]]), tensor([0.0]), 0.01) == pytest.approx(0.2869, abs=1e-4)
 
 
+CASES = [(*backbone, 80) for backbone in BACKBONES] + [("gpt2", "bytes", 1), ("gpt2", "pad_is_eos", 4096)]
+
+
 @pytest.mark.parametrize(
-    ("family", "kind", "tokens"), [(*b, 80) for b in BACKBONES] + [("gpt2", "bytes", 1), ("gpt2", "pad_is_eos", 4096)]
+    ("family", "kind", "tokens", "way"),
+    [(*x, "runner") for x in CASES] + [(*x, "script") for x in CASES if x[1] != "encoder"],
 )
-def test_loss_and_gradients_match_plain_transformers(family, kind, tokens, seen):
+def test_loss_and_gradients_match_plain_transformers(family, kind, tokens, way, seen):
     """Most of these families run a pair's common opening once. Plain transformers runs each text alone."""
     rows = [row | {"margin": i / 10} for i, row in enumerate(tiny.ROWS["reward_model"])]
     rows += [
@@ -65,7 +69,8 @@ def test_loss_and_gradients_match_plain_transformers(family, kind, tokens, seen)
         {"prompt": "p", "chosen": "q<eos>r", "rejected": "q"},
     ]
     flags = {"batch_size": 10, "learning_rate": 0, "center_rewards_coefficient": 0.1, "micro_batch_tokens": tokens}
-    out = tiny.run("reward_model", rows, model_name_or_path=tiny.model(family, kind), **flags)
+    with tiny.as_scripts(way == "script"):
+        out = tiny.run("reward_model", rows, model_name_or_path=tiny.model(family, kind), **flags)
     model, words = tiny.load(out.folder, classifier=True), transformers.AutoTokenizer.from_pretrained(out.folder)
     loss, wins = 0, 0
     for row in rows:
@@ -80,6 +85,7 @@ def test_loss_and_gradients_match_plain_transformers(family, kind, tokens, seen)
     torch.testing.assert_close(seen.grads[0], expected, atol=1e-5, rtol=0)
 
 
+@naive.both_ways
 @pytest.mark.parametrize(("on", "scale"), [("chosen", False), ("all", True), ("none", False)])
 def test_normalisation_is_saved_in_the_config(on, scale):
     folder = tiny.run("reward_model", normalize_on=on, normalize_std=scale).folder
@@ -139,6 +145,7 @@ def test_a_classifier_with_several_labels_becomes_a_reward_model_that_reloads():
     assert tiny.load(tiny.run("reward_model", model_name_or_path=start).folder, classifier=True).config.num_labels == 1
 
 
+@naive.both_ways
 def test_a_small_spread_is_scaled_up_to_1():
     rows = [{"prompt": "a", "chosen": "x" * 30 + letter + "y" * 30, "rejected": "z"} for letter in "bcde"]
     folder = tiny.run("reward_model", rows, normalize_std=True).folder
@@ -146,24 +153,28 @@ def test_a_small_spread_is_scaled_up_to_1():
     assert plain_scores(folder, rows)[:, 0].std(correction=0) == pytest.approx(1, abs=1e-2)
 
 
+@naive.both_ways
 def test_a_pad_token_that_also_ends_a_turn_is_replaced_by_a_new_one():
     folder = tiny.run("reward_model", model_name_or_path=tiny.model(kind="pad_ends_turns")).folder
     assert transformers.AutoConfig.from_pretrained(folder).pad_token_id == len(tiny.tokenizer())
 
 
+@naive.both_ways
 def test_a_new_head_has_the_papers_spread_and_follows_the_seed():
     flags = {"model_name_or_path": tiny.model(hidden_size=256, num_hidden_layers=1), "learning_rate": 0, "max_steps": 1}
     a, b, c = (tiny.run("reward_model", seed=seed, **flags).weights["score.weight"] for seed in (0, 0, 1))
     assert a.std().item() == pytest.approx(257**-0.5, rel=0.15) and a.equal(b) and not a.equal(c)
 
 
+@naive.both_ways
 def test_the_mean_score_is_of_the_chosen_texts_that_were_trained_on():
     rows = [{"prompt": "a", "chosen": "b" * n, "rejected": "c"} for n in range(1, 7)]
     out = tiny.run("reward_model", rows, batch_size=1, max_steps=2)
-    trained = [rows[logged["train/tokens"] - 6] for logged in out.metrics]  # a row is known by its length
+    trained = [rows[int(logged["train/tokens"]) - 6] for logged in out.metrics]  # a row is known by its length
     assert plain_scores(out.folder, trained)[:, 0].mean() == pytest.approx(0, abs=1e-5)
 
 
+@naive.both_ways
 def test_one_text_has_no_spread_and_is_only_shifted():
     rows = tiny.ROWS["reward_model"][:1]
     folder = tiny.run("reward_model", rows, normalize_std=True).folder

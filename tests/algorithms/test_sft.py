@@ -30,6 +30,7 @@ def mean_loss(lm, examples):
     return -torch.cat([tiny.response_logprobs(lm, x, y, 1) for x, y in pairs]).mean()
 
 
+@naive.both_ways
 @pytest.mark.parametrize("micro_batch_tokens", [1, 30, 4096])
 def test_training_matches_naive_float64(micro_batch_tokens):
     lm = tiny.load(tiny.model()).double()
@@ -38,6 +39,7 @@ def test_training_matches_naive_float64(micro_batch_tokens):
     naive.assert_same_training(out, lm, ([mean_loss(lm, examples)] for _ in range(4)), rates=[5e-4, 1e-3, 1e-3, 5e-4])
 
 
+@naive.both_ways
 def test_the_loss_is_the_mean_over_tokens_and_not_over_micro_batches():
     """One `b` of loss 4 is in one micro-batch, and three `a` of loss 0.0185 are in another."""
     folder = with_logits(-50, math.log(1 - math.exp(-4)), -4)
@@ -46,10 +48,15 @@ def test_the_loss_is_the_mean_over_tokens_and_not_over_micro_batches():
     assert logged["train/loss"] == pytest.approx((4 + 3 * 0.0185) / 4, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gptj", "llama", "gemma2", "granite", "mamba"])
-def test_loss_and_gradients_match_plain_transformers(family, seen):
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [(family, "runner") for family in ["gpt2", "gptj", "llama", "gemma2", "granite", "mamba"]]
+    + [(family, "script") for family in ["gpt2", "gptj", "llama", "mamba"]],  # the others cap or scale their logits
+)
+def test_loss_and_gradients_match_plain_transformers(family, way, seen):
     folder, words = tiny.model(family), tiny.tokenizer()
-    out = tiny.run("sft", model_name_or_path=folder, batch_size=8, micro_batch_tokens=40)
+    with tiny.as_scripts(way == "script"):
+        out = tiny.run("sft", model_name_or_path=folder, batch_size=8, micro_batch_tokens=40)
     rows = [(words.encode(row["prompt"]), words.encode(row["completion"] + "<eos>")) for row in tiny.ROWS["sft"]]
     ids = torch.tensor([x + y + [0] * (40 - len(x + y)) for x, y in rows])
     labels = torch.tensor([[-100] * len(x) + y + [-100] * (40 - len(x + y)) for x, y in rows])
