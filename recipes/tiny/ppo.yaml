@@ -1,4 +1,5 @@
 # The help desk, stage 3: stop being rude.
+#     python ppo.py --config recipes/tiny/ppo.yaml
 model_name_or_path: runs/tiny-sft
 reward_model_path: runs/tiny-reward
 dataset_name: recipes/tiny/pairs.jsonl
@@ -8,5 +9,6 @@ batch_size: 16
 num_ppo_epochs: 1
 total_episodes: 192
 kl_coef: 0.1
+eval_group_size: 16  # responses to each of the five held-out prompts
 save_steps: 0
 output_dir: runs/tiny-ppo
