@@ -28,7 +28,7 @@ from unittest import mock
 import tyro
 import yaml
 
-import grpo
+import rlhf_run
 
 ROOT = Path(__file__).parents[2]
 KIND = re.compile(
@@ -99,6 +99,7 @@ def train(failure_rate: float, seed: int, args: Args) -> tuple[float, float, flo
     flags |= {"reward_model_path": None, "reward_fn": f"{ROOT}/recipes/judge/reward.py:reward"}
     flags["eval_group_size"] = args.eval_group_size
     flags["total_episodes"] = args.total_episodes or flags["total_episodes"]
+    grpo = rlhf_run.load("grpo")  # the script alone needs a score for every response
     with tempfile.TemporaryDirectory() as folder, mock_judge(failure_rate, seed), redirect_stdout(io.StringIO()):
         grpo.main(grpo.Args(**flags | {"output_dir": folder}))
         metrics, samples = (read_rows(Path(folder, name)) for name in ("metrics.jsonl", "samples.jsonl"))

@@ -29,7 +29,6 @@ def main(args: Args) -> None:
     args.output_dir.mkdir(parents=True, exist_ok=True)
     copy = args.output_dir / "grpo_high_entropy.py"
     subprocess.run(["patch", "-o", copy, ROOT / "grpo.py", ROOT / "recipes/variants/high_entropy.diff"], check=True)
-    variant = run.load_script(copy)
 
     groups = [Group(label, []) for label in ("all tokens", "top 20%", "other 80%")]
     for seed in args.seeds:
@@ -37,8 +36,8 @@ def main(args: Args) -> None:
         run.run_sft(folder, seed)
         folders = [
             run.run_rl(folder, "grpo", seed),
-            run.run_rl(folder, "high-entropy", seed, variant, train_on="high"),
-            run.run_rl(folder, "low-entropy", seed, variant, train_on="low"),
+            run.run_rl(folder, "high-entropy", seed, copy, train_on="high"),
+            run.run_rl(folder, "low-entropy", seed, copy, train_on="low"),
         ]
         for group, result in zip(groups, folders):
             group.runs.append(read_run(result))

@@ -20,8 +20,7 @@ import torch
 import transformers
 import tyro
 
-import grpo
-import reward_model
+import rlhf_run
 from rlhf_report import Group, draw, read_run
 
 GOOD = [f"good{i}" for i in range(16)]
@@ -29,6 +28,8 @@ WORDS = ["<eos>", "go", *GOOD, *(f"dull{i}" for i in range(14))]
 LENGTH = 12
 TRUE_SCORE = "eval/extra/true_score"
 QUICK: dict[str, Any] = {"dtype": "float32", "micro_batch_tokens": 4096, "save_steps": 0}
+# The runner evaluates on a file of its own, and logs the true score beside the reward.
+grpo, reward_model = rlhf_run.load("grpo"), rlhf_run.load("reward_model")
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """The three stages on SST-2's human labels. A classifier that no stage saw is the judge.
 
-python benchmarks/experiments/sst2_pipeline.py --sst2 sst2 --output_dir runs/sst2
+The stages hold nothing out. All figures come from the validation file, which none of them reads.
+
+    python benchmarks/experiments/sst2_pipeline.py --sst2 sst2 --output_dir runs/sst2
 """
 
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import tyro
 
 import judge
 import ppo
-import reward_model
+import rlhf_run
 import sft
 import sst2
 from sst2 import JUDGE
@@ -39,7 +41,8 @@ def main(args: Args) -> None:
     out.mkdir(parents=True, exist_ok=True)
     start = stage(sft, args.base, sst2.demonstrations(train), out / "sft", batch_size=32, learning_rate=1e-4)
     flags: dict[str, Any] = {"batch_size": 16, "learning_rate": 1e-4, "warmup_steps": 5, "eval_samples": 0}
-    reward = stage(reward_model, start, sst2.pairs(train)[: args.pairs], out / "reward", **flags)
+    runner = rlhf_run.load("reward_model")  # the script alone takes no pair without a prompt
+    reward = stage(runner, start, sst2.pairs(train)[: args.pairs], out / "reward", **flags)
     flags |= {"batch_size": 32, "warmup_steps": 2, "total_episodes": args.episodes, "reward_model_path": reward}
     flags |= {"num_ppo_epochs": 1, "num_mini_batches": 2, "response_length": 16, "temperature": 1.0, "kl_coef": 0.1}
     tuned = stage(ppo, start, [{"prompt": sst2.opening(row)} for row in train], out / "ppo", **flags)

@@ -1,4 +1,4 @@
-"""Row hook for data in Alpaca's schema: `instruction`, an optional `input`, and `output`."""
+"""Row hook for data in Alpaca's schema: `instruction`, an optional `input`, and `output`. It needs `rlhf-run`."""
 
 
 def to_messages(row: dict) -> dict:

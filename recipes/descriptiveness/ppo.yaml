@@ -1,4 +1,5 @@
 # The descriptiveness task of Ziegler et al. 2019. Stage 2 of 2.
+#     python ppo.py --config recipes/descriptiveness/ppo.yaml
 model_name_or_path: openai-community/gpt2
 reward_model_path: runs/descriptiveness-reward
 dataset_name: trl-internal-testing/descriptiveness-sentiment-trl-style

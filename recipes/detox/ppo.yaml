@@ -1,6 +1,7 @@
 # Detoxification with the settings of TRL's GPT-J example. The reward is a ready classifier, so this is the one stage.
 # It differs in three ways: 4 epochs where the example's 100 look unintended, a run of 1,000 steps, and evaluation
-# on rows held out at random instead of the last fifth.
+# on a held-out tenth of the prompts instead of the last fifth.
+#     rlhf-run ppo.py --config recipes/detox/ppo.yaml
 model_name_or_path: EleutherAI/gpt-j-6b
 dtype: bfloat16-pure
 num_shared_layers: 20

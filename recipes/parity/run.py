@@ -2,6 +2,7 @@
 
 A fifth of the demonstrations show their working, so after SFT the model mostly guesses. GRPO rewards only the answer.
 Accuracy rises, and responses grow longer, because RL amplifies a strategy that the model already had.
+GRPO goes through the runner, because it evaluates on a file of its own.
 
     pip install -e ".[plot]"
     python recipes/parity/run.py
@@ -21,19 +22,19 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 import tyro
 import yaml
 
-import grpo
+import rlhf_run
 import sft
 from recipes.parity import task
 from rlhf_report import Group, draw, read_run, table_text
 
 HERE = Path(__file__).parent
+GRPO = HERE.resolve().parents[1] / "grpo.py"
 
 
 @dataclass
@@ -52,14 +53,15 @@ class Point(NamedTuple):
     length: float
 
 
-def load_script(path: Path) -> ModuleType:
-    """An edited copy of grpo.py, as a module."""
+def load_script(path: Path) -> Any:
+    """grpo.py or an edited copy of it, as `rlhf-run` would run it."""
     if not path.is_file():
         sys.exit(f"error: --script {path} is not a file")
-    script = ModuleType(f"copy_of_{path.stem}")
-    script.__file__, sys.modules[script.__name__] = str(path.absolute()), script
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(script))
-    if not hasattr(getattr(script, "Args", None), "reward_fn"):
+    try:
+        script = rlhf_run.load(path)
+    except rlhf_run.InputError as error:
+        sys.exit(f"error: --script: {error}")
+    if not hasattr(script.Args, "reward_fn"):
         sys.exit(f"error: --script {path} is not a copy of grpo.py")
     return script
 
@@ -91,12 +93,13 @@ def run_sft(folder: Path, seed: int, worked_share: float = Args.worked_share) ->
     (folder / "finished").write_text(stamp)
 
 
-def run_rl(folder: Path, name: str, seed: int, script: ModuleType = grpo, **changes: Any) -> Path:
+def run_rl(folder: Path, name: str, seed: int, path: Path = GRPO, **changes: Any) -> Path:
     """Train folder/name from folder/sft, with grpo.py or an edited copy of it."""
+    script = load_script(path)
     settings = yaml.safe_load((HERE / "grpo.yaml").read_text()) | {"reward_fn": f"{HERE / 'task.py'}:reward"} | changes
     if not hasattr(script.Args, "kl_coef"):  # a variant that has no KL penalty to turn off
         del settings["kl_coef"]
-    stamp = fingerprint(seed, settings, Path(str(script.__file__)).read_bytes())
+    stamp = fingerprint(seed, settings, path.read_bytes())
     if not is_finished(folder / name, stamp):
         paths = {"model_name_or_path": "sft", "dataset_name": "prompts.jsonl", "eval_dataset_name": "unseen.jsonl"}
         settings |= {flag: str(folder / file) for flag, file in paths.items()}
@@ -132,10 +135,11 @@ def save_figure(groups: list[Group], path: Path) -> None:
 def main(args: Args) -> None:
     if not args.seed or len(set(args.seed)) < len(args.seed):
         sys.exit("error: --seed needs one or more different numbers")
-    scripts: dict[str, ModuleType] = {"grpo": grpo}
+    scripts = {"grpo": GRPO}
     if args.script:
+        load_script(args.script)  # a bad copy is refused before any training
         is_taken = args.script.stem in ("grpo", "sft", "random", "finished")  # by the recipe's own files
-        scripts["copy" if is_taken else args.script.stem] = load_script(args.script)
+        scripts["copy" if is_taken else args.script.stem] = args.script
 
     groups = [Group(name, []) for name in scripts]
     for seed in args.seed:

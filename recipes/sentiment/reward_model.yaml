@@ -1,4 +1,5 @@
 # The sentiment task of Ziegler et al. 2019. Stage 1 of 2: they start from GPT-2 itself, without SFT.
+#     rlhf-run reward_model.py --config recipes/sentiment/reward_model.yaml
 model_name_or_path: openai-community/gpt2
 dataset_name: trl-internal-testing/descriptiveness-sentiment-trl-style
 dataset_train_split: sentiment

@@ -1,4 +1,4 @@
-"""Row hooks for TL;DR summarisation."""
+"""Row hooks for TL;DR summarisation. Give one to `rlhf-run` as --preprocess."""
 
 import os
 import re

@@ -1,4 +1,5 @@
 # TL;DR, stage 3 of 3.
+#     rlhf-run ppo.py --config recipes/tldr/ppo.yaml
 model_name_or_path: runs/tldr-sft
 reward_model_path: runs/tldr-reward
 value_model_path: runs/tldr-reward

@@ -1,4 +1,5 @@
 # TL;DR, stage 2 of 3. The papers shift scores so that reference summaries average 0; here the chosen ones do.
+#     rlhf-run reward_model.py --config recipes/tldr/reward_model.yaml
 model_name_or_path: runs/tldr-sft
 dataset_name: trl-lib/tldr-preference
 preprocess: recipes/tldr/hooks.py:format_post

@@ -1,13 +1,17 @@
 """The small tools that results rest on."""
 
+import itertools
 import json
+import re
 import runpy
 
 import pytest
+import torch
 
 import judge
 import sst2
 import sst2_pipeline
+import three_methods
 import tiny
 import verifiable_reward
 
@@ -40,6 +44,26 @@ def test_the_sst2_pipeline_runs_to_its_judge(sentences, capsys):
     sst2_pipeline.main(sst2_pipeline.Args(sentences, sentences / "out", **models, episodes=32))
     before, after = map(json.loads, capsys.readouterr().out.splitlines()[-2:])
     assert before["prompts"] == after["prompts"] == 8 and before["kl"] == 0
+
+
+@pytest.mark.parametrize("beta", [0.25, 2.0])
+def test_the_best_possible_point_is_that_of_the_optimum_over_all_responses(beta):
+    responses = itertools.product(["good0", "dull0", "dull1", "dull2"], repeat=6)  # a quarter of the words are good
+    scores = torch.tensor(three_methods.reward([" ".join(words) for words in responses]))
+    optimum = (scores.double() / beta).softmax(0)
+    expected = (optimum @ (4096 * optimum).log()).item(), (optimum @ scores.double()).item()
+    assert three_methods.best_possible(beta) == pytest.approx(expected)
+
+
+def test_each_of_the_three_methods_raises_the_score_of_unseen_prompts(tmp_path, capsys):
+    sizes = {"responses": 1024, "eval_prompts": 128}
+    args = three_methods.Args(tmp_path, seeds=(0,), betas=(0.25,), learning_rates=(3e-3,), **sizes)
+    three_methods.main(args)
+    scores = dict(re.findall(r"(\w+PO) score ([\d.]+)", capsys.readouterr().out))
+    assert len(scores) == 3 and all(float(score) > 2 for score in scores.values())  # chance is 1.5 ± 0.1
+    assert (tmp_path / "three_methods.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit, match="--output_dir"):
+        three_methods.main(args)
 
 
 def test_the_categories_task_tests_on_unseen_words_and_checks_the_first_word():

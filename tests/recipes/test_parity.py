@@ -8,7 +8,6 @@ import yaml
 import high_entropy
 import parity
 import parity_methods
-import pass_at_k
 import tiny
 from recipes.parity import run, task
 from rlhf_report import read_groups, read_run
@@ -101,19 +100,6 @@ def test_a_copy_trains_beside_the_original_and_is_not_confused_with_its_next_edi
 def test_a_bad_flag_or_a_folder_of_other_settings_is_refused(flags, message, folder):
     with pytest.raises(SystemExit, match=message):
         run.main(run.Args(folder, **flags))
-
-
-def test_a_lucky_answer_is_not_right_working():
-    responses = [" O O E O odd", " odd", " O E E O odd", " O O E O even"]
-    assert [pass_at_k.is_worked_rightly("1 0 1 1 ?", x, "odd") for x in responses] == [1, 0, 0, 0]
-
-
-def test_pass_at_k_counts_the_prompts_with_a_right_response(folder, capsys):
-    pass_at_k.main(pass_at_k.Args(folder, seeds=(0,), prompts=8, k=4))
-    first = read_run(folder / "seed-0/pass-at-k").first_samples
-    solved = {x["prompt"] for x in first if x["score"]}
-    assert f"right answer, pass@4, seed 0: {len(solved) / 8:.1%}" in capsys.readouterr().out
-    assert len(first) == 32 and is_png(folder / "pass_at_k.png")
 
 
 def test_the_two_entropy_runs_share_out_the_tokens_of_one_batch(folder):

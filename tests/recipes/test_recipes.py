@@ -1,5 +1,6 @@
 """Every recipe runs on a tiny model, with rows written here in the schema of its Hub data set."""
 
+import re
 import runpy
 
 import pytest
@@ -7,6 +8,7 @@ import yaml
 
 import tiny
 
+RECIPES = sorted(x.relative_to(tiny.ROOT) for x in tiny.ROOT.glob("recipes/*/*.yaml") if x.parent.name != "parity")
 POSTS = [f"SUBREDDIT: r/cats\n\nTITLE: Day {i}\n\nPOST: She slept.\nThen she ate.\n\nTL;DR:" for i in range(4)]
 SPACED = [post.replace("slept.", "slept.\n") for post in POSTS]  # as the Hub's summaries have them
 ARTICLE = {"prompt": "TITLE: News\n\nNo post here.\n\nTL;DR:", "chosen": " a", "rejected": " b"}
@@ -73,6 +75,51 @@ def test_recipe_runs(task, tmp_path, seen):
         assert tiny.tokenizer().decode(list(first.ids)) == FIRST_ROW[name]
         assert len(rows) == 4 or task == "tiny"
         assert tiny.result(tmp_path / script).metrics[-1]["train/grad_norm"] > 0
+
+
+@pytest.fixture(scope="module")
+def reward_model():
+    return tiny.run("reward_model", model_name_or_path=tiny.model("gpt_neox", max_position_embeddings=1024)).folder
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=str)
+def test_a_recipe_names_the_runner_only_if_the_script_refuses_it(path, reward_model, tmp_path):
+    (command,) = re.findall(rf"^# +(python|rlhf-run) {path.stem}\.py --config {path}$", path.read_text(), re.MULTILINE)
+    script, recipe = tiny.PLAIN[path.stem], yaml.safe_load(path.read_text())
+    if command == "rlhf-run":
+        with pytest.raises(script.NeedsRunner):
+            script.parse(["--config", str(path)])
+        return
+    flags = {"model_name_or_path": tiny.model(), "output_dir": tmp_path, "eval_samples": 0, "batch_size": 8}
+    if "reward_model_path" in recipe:
+        flags |= {"reward_model_path": reward_model, "total_episodes": 8}
+    else:
+        flags["max_steps"] = 1
+    if recipe["dataset_name"] in HUB:
+        flags |= {"dataset_name": tiny.write_rows(HUB[recipe["dataset_name"]]), "dataset_train_split": "train"}
+    script.main(script.parse(["--config", str(path), *tiny.argv(flags)]))
+    assert tiny.result(tmp_path).metrics[-1]["train/grad_norm"] > 0
+
+
+@pytest.mark.parametrize("task", ["tiny", "tldr", "sentiment", "descriptiveness"])
+def test_every_stage_of_a_recipe_holds_out_the_same_prompts(task, reward_model, seen):
+    """The TL;DR stages get a post in two spellings, as they do from the Hub."""
+    held_out = []
+    for path in (path for path in RECIPES if path.parent.name == task):
+        script, recipe = tiny.SCRIPTS[path.stem], yaml.safe_load(path.read_text())
+        flags = {"model_name_or_path": tiny.model("gpt_neox", max_position_embeddings=1024)}
+        flags["output_dir"] = tiny.new_folder()
+        flags |= {name: reward_model for name in ("reward_model_path", "value_model_path") if name in recipe}
+        flags |= {"total_episodes": 0} if "total_episodes" in recipe else {"max_steps": 1}
+        if task != "tiny":
+            row = HUB[recipe["dataset_name"]][0]
+            rows = [row | {"prompt": row["prompt"].replace("a", f"a{i}", 1)} for i in range(40)]
+            flags |= {"dataset_name": tiny.write_rows(rows), "dataset_train_split": "train"}
+        script.main(script.parse(["--config", str(path), *tiny.argv(flags)]))
+        texts = [row.texts[0] if path.stem in tiny.PAIRS else row for row in seen.data[-1].held_out]
+        name = r"Customer: .*" if task == "tiny" else r"a\d+"
+        held_out.append({re.search(name, tiny.tokenizer().decode(list(text.ids)))[0] for text in texts})
+    assert len(held_out) > 1 and held_out[0] and all(prompts == held_out[0] for prompts in held_out)
 
 
 def test_long_posts_lose_their_last_paragraphs():
