@@ -4,16 +4,18 @@ It reads the folder of parity.py. All three start from a seed's SFT model, and t
 whose own episodes are not counted. Each method tries the same constant learning rates on the first seed, and its best
 is run on the others. A run is evaluated after every step, and ends at the target. A finished run is not repeated.
 
-    python benchmarks/experiments/parity_methods.py --parity runs/parity-seeds
+    python benchmarks/experiments/parity_methods.py --parity runs/parity
 """
 
 import math
 import subprocess
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 import tyro
@@ -37,23 +39,28 @@ class ReachedTarget(Exception):
     pass
 
 
-def load_script(method: str, args: Args) -> ModuleType:
-    """A copy of grpo.py with the method's diff applied, whose evaluation ends the run at the target."""
-    path = args.parity / f"{method}.py"
+def write_script(method: str, folder: Path) -> Path:
+    """A copy of grpo.py with the method's diff applied."""
+    path = folder / f"{method}.py"
     path.write_bytes((ROOT / "grpo.py").read_bytes())
     if method != "grpo":
         subprocess.run(["patch", path, ROOT / f"recipes/variants/{method}.diff"], check=True)
-    script: Any = run.load_script(path)
+    return path
+
+
+@contextmanager
+def stopping_at(target: float, script: ModuleType) -> Iterator[None]:
+    """Inside it, the script's evaluation ends the run at the target."""
     evaluate = script.evaluate
 
     def evaluate_or_stop(training: Any, models: Any, rows: list, prefix: str) -> dict:
         metrics = evaluate(training, models, rows, prefix)
-        if metrics[f"{prefix}/scores"] >= args.target:
+        if metrics[f"{prefix}/scores"] >= target:
             raise ReachedTarget
         return metrics
 
-    script.evaluate = evaluate_or_stop
-    return script
+    with mock.patch.object(script, "evaluate", evaluate_or_stop), suppress(ReachedTarget):
+        yield
 
 
 def episodes_needed(method: str, rate: float, seed: int, args: Args) -> float:
@@ -63,8 +70,9 @@ def episodes_needed(method: str, rate: float, seed: int, args: Args) -> float:
     if method == "distillation":
         flags["ref_model_path"] = str(folder / "grpo")
     if not (folder / name / "finished").exists():
-        with suppress(ReachedTarget):
-            run.run_rl(folder, name, seed, load_script(method, args), eval_steps=1, **flags)
+        path = write_script(method, args.parity)
+        with stopping_at(args.target, run.load_script(path).module):
+            run.run_rl(folder, name, seed, path, eval_steps=1, **flags)
         (folder / name / "finished").touch()
     return min((x.episodes for x in run.read_curve(folder / name) if x.accuracy >= args.target), default=math.inf)
 

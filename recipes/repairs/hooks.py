@@ -1,6 +1,6 @@
 """Row hooks for data that the scripts drop rather than guess at. Copy the file, and edit its constants to fit.
 
-    python sft.py ... --preprocess recipes/repairs/hooks.py:map_roles
+    rlhf-run sft.py ... --preprocess recipes/repairs/hooks.py:map_roles
 
 To make two repairs, add a function such as `lambda row: map_roles(parse_strings(row))`.
 """
