@@ -52,8 +52,8 @@ class Args:
     kl_coef: float = 0.04  # Beta, the weight of the KL penalty.
     cliprange: float = 0.2  # Epsilon: the probability ratio is clipped to within this of 1.
     num_ppo_epochs: int = 1  # Mu: how many times to train on each batch.
-    num_mini_batches: int = 1  # Optimiser steps per epoch.
-    batch_size: int = 512  # Responses per step.
+    num_mini_batches: int = 1  # Updates of the weights in each pass over a batch.
+    batch_size: int = 512  # Responses per step. A step samples one batch, and trains on it.
     total_episodes: int = 1_000_000  # Responses to train on, rounded up to whole batches. 0 only evaluates.
 
     # Sampling and scoring
@@ -64,7 +64,7 @@ class Args:
     reward_fn: str | None = None  # FILE.py:FUNC, called with prompts=, responses= and the other columns as keywords.
     reward_model_path: str | None = None  # A sequence classifier. With --reward_fn too, the scores add up.
     reward_label: str | None = None  # For a classifier with several classes: the one whose raw logit is the score.
-    missing_eos_penalty: float | Literal["auto"] | None = "auto"  # Subtracted if a response is cut off. auto: see docs.
+    missing_eos_penalty: float | Literal["auto"] | None = "auto"  # Subtracted if cut off. auto: see `cut_off_score`.
     missing_eos_score: float | None = None  # Give such a response this score instead.
 
     # The optimiser
@@ -93,8 +93,9 @@ class Args:
     def check(self) -> None:
         require_positive(self, "num_ppo_epochs num_mini_batches batch_size response_length max_prompt_length")
         require_positive(self, "temperature adam_epsilon micro_batch_tokens eval_group_size")
-        require_positive(self, "kl_coef cliprange total_episodes missing_eos_penalty seed eval_samples", or_zero=True)
+        require_positive(self, "kl_coef cliprange total_episodes missing_eos_penalty seed", or_zero=True)
         require_positive(self, "learning_rate warmup_steps weight_decay max_grad_norm", or_zero=True)
+        require_positive(self, "save_steps eval_steps eval_samples", or_zero=True)
         require(self.group_size > 1, "--group_size must be at least 2")
         require(self.batch_size % self.group_size == 0, "--batch_size must be a multiple of --group_size")
         require(self.num_mini_batches <= self.batch_size, "--num_mini_batches must be at most --batch_size")
@@ -196,7 +197,7 @@ class Rollout(NamedTuple):
 
 
 def roll_out(models: Models, prompts: list[Row], copies: int, step: int, with_reference: bool = True) -> Rollout:
-    """So many responses to each prompt. Their random numbers depend on the seed and the step. Step 0 is evaluation."""
+    """Sample and score `copies` responses to each prompt. The step picks the random numbers, and 0 is evaluation."""
     texts, logprobs, mask = models.sample(prompts, copies, step)  # from the whole softmax, with no top-k or top-p
     scores, samples = models.score(prompts, texts)  # the reward model's, the reward function's, or their sum
     ref_logprobs = models.measure(models.reference.logprobs, texts, mask) if with_reference else None
@@ -288,8 +289,7 @@ class Models:
         self.stop_ids = lm.generation_config.eos_token_id if args.stop_token == "eos" else []
         room = context_length(lm.config, self.tokenizer) - args.response_length
         self.limit = min(args.max_prompt_length or room, room)
-        for model in (self.policy, self.reference):
-            tune_for_cpu(model.to(DEVICE))
+        tune_for_cpu(nn.ModuleList([self.policy, self.reference]).to(DEVICE))
 
     def load_rows(self) -> tuple[list[Row], list[Row]]:
         rows, held_out = load_data(self.encode, self.args)
@@ -299,12 +299,14 @@ class Models:
         return rows, held_out
 
     def encode(self, row: dict) -> Row:
-        """A row with a `prompt` or `messages`. A chat loses a final assistant turn, and gets the generation prompt."""
+        """A row's `messages`, or its `prompt` if that is a chat or stands alone. A final assistant turn is left out."""
         name = "prompt" if row.get("messages") is None or isinstance(row.get("prompt"), list) else "messages"
         prompt = self.tokenizer.read(row, name)
         if isinstance(prompt, str):
             ids = self.tokenizer.text_ids(prompt)
         else:
+            is_readable = not self.reward_model or self.reward_model.reads_chats
+            require(is_readable, "the reward model reads chats in its own way", NeedsRunner)
             prompt = prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt
             ids = self.tokenizer.piece_ids(self.tokenizer.render(prompt, row, ask=True))
         require(len(ids) <= self.limit, f"longer than {self.limit} tokens (see --max_prompt_length)", Dropped)
@@ -328,7 +330,7 @@ class Models:
     def score(self, prompts: list[Row], texts: list[Text]) -> tuple[Tensor, list[dict]]:
         """Each response's score, (B,), and its record for samples.jsonl."""
         rows = [row for row in prompts for _ in range(len(texts) // len(prompts))]
-        samples = [self.decode(row, text) for row, text in zip(rows, texts)]
+        samples = [self.decode(row, text.ids[text.start :]) for row, text in zip(rows, texts)]
         stopped = torch.tensor([sample["stopped"] for sample in samples], device=DEVICE)
         scores, penalty = torch.zeros(len(texts), device=DEVICE), self.args.missing_eos_penalty
         if self.reward_model:
@@ -344,14 +346,13 @@ class Models:
         require(scores.abs().max() <= 1e15, "a score is NaN, or is beyond 1e15")
         return scores, [sample | {"score": x} for sample, x in zip(samples, scores.tolist())]
 
-    def decode(self, row: Row, text: Text) -> dict:
-        """A response keeps all tokens but EOS. It is decoded after its prompt: alone, it could lose a leading space."""
+    def decode(self, row: Row, ids: list[int]) -> dict:
+        """The response as text, without its stop token. Decoded apart from its prompt, it could lose a first space."""
         decode, eos_ids = self.tokenizer.hf.decode, self.policy.lm.generation_config.eos_token_id
-        before, whole = decode(row.ids), decode(row.ids + [x for x in text.ids[text.start :] if x not in eos_ids])
+        before, whole = decode(row.ids), decode(row.ids + [x for x in ids if x not in eos_ids])
         prompt = row.prompt if isinstance(row.prompt, str) else decode(row.ids, skip_special_tokens=True)
-        sample = {"prompt": prompt, "response": whole[common_length(before, whole) :]}
-        sample |= {"length": len(text.ids) - text.start, "stopped": text.ids[-1] in self.stop_ids}
-        return sample | {"prompt_id": digest(row.prompt), "row": row.columns}
+        sample = {"prompt": prompt, "response": whole[common_length(before, whole) :], "prompt_id": digest(row.prompt)}
+        return sample | {"length": len(ids), "stopped": ids[-1] in self.stop_ids, "row": row.columns}
 
     def split(self, texts: list[Text], rows: Iterable[int]) -> Iterator[list[int]]:
         return micro_batches({i: len(texts[i].ids) for i in rows}, self.args.micro_batch_tokens)
@@ -417,7 +418,7 @@ class Policy(nn.Module):
         for t in range(uniforms.shape[1]):
             positions = (seen.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # the padding takes none
             outputs = self.lm.base_model(ids, attention_mask=seen, position_ids=positions, cache=cache, use_cache=True)
-            distribution = (head(outputs.last_hidden_state[:, -1]) / self.args.temperature).log_softmax(1)  # (rows, V)
+            distribution = (head(outputs.last_hidden_state[:, -1]) / self.args.temperature).log_softmax(1)  # of a token
             ids = draw(distribution, uniforms[rows, t, None])  # (rows, 1): the next input
             tokens[rows, t] = ids[:, 0]
             logprobs[rows, t] = distribution.gather(1, ids)[:, 0]
@@ -432,7 +433,7 @@ class Policy(nn.Module):
 
 
 def draw(logprobs: Tensor, uniforms: Tensor) -> Tensor:
-    """Like torch.multinomial, but from given random numbers in (0, 1]. (B, V), (B, 1) -> (B, 1)"""
+    """Like torch.multinomial, but from given random numbers in (0, 1]. (B, vocabulary), (B, 1) -> (B, 1)"""
     cdf = logprobs.exp().cumsum_(1)
     return torch.searchsorted(cdf, uniforms * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
 
@@ -483,6 +484,8 @@ class RewardModel:
         self.policy_tokenizer, self.args, path = policy_tokenizer, args, str(args.reward_model_path)
         self.model, self.tokenizer, missing = load_model(transformers.AutoModelForSequenceClassification, path)
         self.config, self.is_ours = self.model.config, hasattr(self.model.config, "score_mean")
+        is_alike = self.tokenizer.hf.chat_template == policy_tokenizer.hf.chat_template
+        self.reads_chats = self.is_ours and is_alike and type(self.config) not in ENCODERS
         self.pad_id = self.config.get_text_config().pad_token_id
         require(not missing, f"{path} has no trained head: train it with reward_model.py")
         require(self.pad_id is not None and not self.config.is_encoder_decoder, f"cannot batch {path}", NeedsRunner)
@@ -493,7 +496,7 @@ class RewardModel:
 
     @torch.no_grad()
     def score(self, rows: list[Row], texts: list[Text], samples: list[dict]) -> Tensor:
-        inputs = [self.encode(row, self.as_text(x["response"], text)) for row, text, x in zip(rows, texts, samples)]
+        inputs = [self.encode(row, self.escape(x["response"], text)) for row, text, x in zip(rows, texts, samples)]
         scores = torch.zeros(len(inputs), device=DEVICE)
         for part in micro_batches(dict(enumerate(map(len, inputs))), self.args.micro_batch_tokens):
             ids, seen = pad([inputs[i] for i in part], self.pad_id), pad([[1] * len(inputs[i]) for i in part])
@@ -501,28 +504,26 @@ class RewardModel:
                 scores[part] = self.model(ids, attention_mask=seen).logits[:, self.label].float()
         return (scores - getattr(self.config, "score_mean", 0.0)) / getattr(self.config, "score_std", 1.0)
 
-    def as_text(self, response: str, text: Text) -> str:
-        """A response must not forge a turn. So a control token that marks one, or was spelt out, gets a space in it."""
+    def escape(self, response: str, text: Text) -> str:
+        """Break up turn marks and spelt-out control tokens, so that no response forges a turn: <end> gives < end>."""
         sampled = self.policy_tokenizer.hf.convert_ids_to_tokens(text.ids[text.start :])
         for token in self.tokenizer.controls.findall(response):
-            if token in self.tokenizer.frame or token not in sampled:
+            if token in self.tokenizer.example or token not in sampled:
                 response = response.replace(token, f"{token[0]} {token[1:]}")
         return response
 
     def encode(self, row: Row, response: str) -> list[int]:
-        """The prompt and the response, as reward_model.py trains on them. A text that is too long keeps its end."""
+        """Prompt + response + an end token, even if the response was cut off. A text that is too long keeps its end."""
         tokenizer, config, is_encoder = self.tokenizer, self.config, type(self.config) in ENCODERS
         if isinstance(row.prompt, list):
-            is_alike = self.is_ours and tokenizer.hf.chat_template == self.policy_tokenizer.hf.chat_template
-            require(is_alike and not is_encoder, "the reward model reads chats in its own way", NeedsRunner)
             asked = tokenizer.render(row.prompt, row.columns, ask=True)
             ids = tokenizer.piece_ids(asked) + tokenizer.piece_ids(response + tokenizer.end_of_turn, after=asked)
         elif is_encoder or config.num_labels > 1:  # such a classifier was trained on bare text
             ids = tokenizer.hf.encode(row.prompt + response)
         else:
             ids = tokenizer.text_ids(row.prompt + response, end=tokenizer.hf.eos_token)
-        start = 1 if is_encoder else 0  # an encoder is read at its first token, so that stays too
-        return ids[:start] + ids[start:][start - context_length(config, tokenizer) :]
+        kept = 1 if is_encoder else 0  # an encoder is read at its first token, so that stays too
+        return ids[:kept] + ids[kept:][kept - context_length(config, tokenizer) :]
 
 
 def load_lm(path: str) -> tuple[Any, Tokenizer]:
@@ -548,18 +549,18 @@ def common_length(a: Sequence, b: Sequence) -> int:
 
 
 class Tokenizer:
-    """A transformers tokenizer, `hf`, and the control tokens with which its chat template marks turns."""
+    """A transformers tokenizer, `hf`. Its control tokens are the special ones and those that mark a chat's turns."""
 
     def __init__(self, path: str) -> None:
         named = transformers.AutoTokenizer.from_pretrained(path).special_tokens_map  # it may not obey tokenizer.json
         require(transformers.utils.has_file(path, "tokenizer.json"), "it has no tokenizer.json")
         hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **named)
         self.opening = hf.encode("")  # BOS, if the tokenizer adds that
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]
-        self.frame = self.render(exchange, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"
-        marks = [x.content for x in hf.added_tokens_decoder.values() if x.special or x.content in self.frame]
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]  # @ stands for a response
+        self.example = self.render(turns, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"
+        marks = [x.content for x in hf.added_tokens_decoder.values() if x.special or x.content in self.example]
         self.controls = re.compile("|".join(re.escape(x) for x in marks if x.strip() and "think" not in x.lower()))
-        self.end_of_turn, *others = self.controls.findall(self.frame.split("@")[-1]) or [hf.eos_token]
+        self.end_of_turn, *others = self.controls.findall(self.example.split("@")[-1]) or [hf.eos_token]
         require(not others, "its chat template ends a turn with several tokens")
 
     def text_ids(self, text: str, end: str = "") -> list[int]:
@@ -569,8 +570,8 @@ class Tokenizer:
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 
     def piece_ids(self, piece: str, after: str = "") -> list[int]:
-        """A piece of a chat, where it follows `after`. Tokenised alone, it could gain a leading space."""
-        after = after[max((x.start() for x in self.controls.finditer(after)), default=0) :]  # no merge crosses one
+        """The tokens of a part of a chat, when it follows the text `after`. Alone, it could gain a leading space."""
+        after = after[max((x.start() for x in self.controls.finditer(after)), default=0) :]  # from its last control
         head, ids = (self.hf.encode(x, add_special_tokens=False) for x in (after, after + piece))
         if ids[: len(head)] == head:
             return ids[len(head) :]
@@ -632,14 +633,13 @@ def encode_split(splits: Any, split: str, encode: Callable) -> list[Row]:
         odd = [x for x in row if x != x.strip().lower() or x.startswith("input_ids") or (x == "tools" and row[x])]
         require(not odd, f"this script does not read the columns {odd}", NeedsRunner)
         text = json.dumps(row, ensure_ascii=False, default=str)
-        require(len(text) < 10**6 and not re.search("[\ud800-\ue000]", text), "a huge or broken row", NeedsRunner)
+        require(len(text) < 10**6 and not re.search("[\ud800-\ue000]", text), "a 1 MB row, or bad Unicode", NeedsRunner)
         try:
             kept.append(encode(row))
         except Dropped as reason:
             dropped[str(reason)] += 1
-    report = f"kept {len(kept)} of {len(splits[split])} rows" + "".join(
-        f"; dropped {n} {x}" for x, n in dropped.items()
-    )
+    reasons = "".join(f"; dropped {count} {reason}" for reason, count in dropped.items())
+    report = f"kept {len(kept)} of {len(splits[split])} rows{reasons}"
     require(len(kept) >= max(1, dropped.total()), report, NeedsRunner)
     print(f"{split}: {report}")
     return kept
@@ -784,7 +784,7 @@ class Run:
 
     def save(self, is_finished: bool = False) -> None:
         """An unfinished model gets a folder of its own, where no later stage will take it for the finished one."""
-        if self.updated_step:
+        if self.updated_step and self.state["logged"]:  # the first log has made sure that the folder is this run's
             folder = self.folder if is_finished else self.folder / f"step-{self.updated_step}"
             model = self.models.to_save(self)
             require(all(p.isfinite().all() for p in model.parameters()), "the weights are not finite, so are not saved")

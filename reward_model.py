@@ -77,8 +77,8 @@ class Args:
 
     def check(self) -> None:
         require_positive(self, "max_length batch_size num_train_epochs adam_epsilon micro_batch_tokens")
-        require_positive(self, "center_rewards_coefficient max_steps seed eval_samples", or_zero=True)
-        require_positive(self, "learning_rate warmup_steps weight_decay max_grad_norm", or_zero=True)
+        require_positive(self, "center_rewards_coefficient max_steps save_steps eval_steps eval_samples", or_zero=True)
+        require_positive(self, "learning_rate warmup_steps weight_decay max_grad_norm seed", or_zero=True)
 
 
 # ---- The equations. B pairs have scores of shape (B, 2), the chosen text's first. ----
@@ -320,18 +320,18 @@ def common_length(a: Sequence, b: Sequence) -> int:
 
 
 class Tokenizer:
-    """A transformers tokenizer, `hf`, and the control tokens with which its chat template marks turns."""
+    """A transformers tokenizer, `hf`. Its control tokens are the special ones and those that mark a chat's turns."""
 
     def __init__(self, path: str) -> None:
         named = transformers.AutoTokenizer.from_pretrained(path).special_tokens_map  # it may not obey tokenizer.json
         require(transformers.utils.has_file(path, "tokenizer.json"), "it has no tokenizer.json")
         hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **named)
         self.opening = hf.encode("")  # BOS, if the tokenizer adds that
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]
-        self.frame = self.render(exchange, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"
-        marks = [x.content for x in hf.added_tokens_decoder.values() if x.special or x.content in self.frame]
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]  # @ stands for a response
+        self.example = self.render(turns, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"
+        marks = [x.content for x in hf.added_tokens_decoder.values() if x.special or x.content in self.example]
         self.controls = re.compile("|".join(re.escape(x) for x in marks if x.strip() and "think" not in x.lower()))
-        self.end_of_turn, *others = self.controls.findall(self.frame.split("@")[-1]) or [hf.eos_token]
+        self.end_of_turn, *others = self.controls.findall(self.example.split("@")[-1]) or [hf.eos_token]
         require(not others, "its chat template ends a turn with several tokens")
 
     def text_ids(self, text: str, end: str = "") -> list[int]:
@@ -341,8 +341,8 @@ class Tokenizer:
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 
     def piece_ids(self, piece: str, after: str = "") -> list[int]:
-        """A piece of a chat, where it follows `after`. Tokenised alone, it could gain a leading space."""
-        after = after[max((x.start() for x in self.controls.finditer(after)), default=0) :]  # no merge crosses one
+        """The tokens of a part of a chat, when it follows the text `after`. Alone, it could gain a leading space."""
+        after = after[max((x.start() for x in self.controls.finditer(after)), default=0) :]  # from its last control
         head, ids = (self.hf.encode(x, add_special_tokens=False) for x in (after, after + piece))
         if ids[: len(head)] == head:
             return ids[len(head) :]
@@ -404,14 +404,13 @@ def encode_split(splits: Any, split: str, encode: Callable) -> list[Row]:
         odd = [x for x in row if x != x.strip().lower() or x.startswith("input_ids") or (x == "tools" and row[x])]
         require(not odd, f"this script does not read the columns {odd}", NeedsRunner)
         text = json.dumps(row, ensure_ascii=False, default=str)
-        require(len(text) < 10**6 and not re.search("[\ud800-\ue000]", text), "a huge or broken row", NeedsRunner)
+        require(len(text) < 10**6 and not re.search("[\ud800-\ue000]", text), "a 1 MB row, or bad Unicode", NeedsRunner)
         try:
             kept.append(encode(row))
         except Dropped as reason:
             dropped[str(reason)] += 1
-    report = f"kept {len(kept)} of {len(splits[split])} rows" + "".join(
-        f"; dropped {n} {x}" for x, n in dropped.items()
-    )
+    reasons = "".join(f"; dropped {count} {reason}" for reason, count in dropped.items())
+    report = f"kept {len(kept)} of {len(splits[split])} rows{reasons}"
     require(len(kept) >= max(1, dropped.total()), report, NeedsRunner)
     print(f"{split}: {report}")
     return kept
@@ -556,7 +555,7 @@ class Run:
 
     def save(self, is_finished: bool = False) -> None:
         """An unfinished model gets a folder of its own, where no later stage will take it for the finished one."""
-        if self.updated_step:
+        if self.updated_step and self.state["logged"]:  # the first log has made sure that the folder is this run's
             folder = self.folder if is_finished else self.folder / f"step-{self.updated_step}"
             model = self.models.to_save(self)
             require(all(p.isfinite().all() for p in model.parameters()), "the weights are not finite, so are not saved")

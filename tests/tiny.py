@@ -11,6 +11,7 @@ import runpy
 import socket
 import sys
 import tempfile
+import threading
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -23,6 +24,7 @@ import tokenizers
 import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from tqdm import tqdm
 
 import dpo
 import grpo
@@ -296,6 +298,7 @@ def repeatable(metrics):
 
 def as_program(script, words, environment, prepare, plain):
     os.environ |= environment
+    tqdm.set_lock(threading.RLock())  # forks share the server's lock, and one that is killed could hold it for ever
     for name in [name for name in sys.modules if name.startswith("rlhf_run")]:
         del sys.modules[name]  # it reads torchrun's variables when it is imported
     path = str(ROOT / f"{script}.py")

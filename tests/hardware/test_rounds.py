@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from resuming import at_update, saved_state
-from rlhf_run.models import rounds, sampling
+from rlhf_run.models import sampling
 from rlhf_run.stages import rl
 
 LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
@@ -33,7 +33,7 @@ def model(family, **changes):
 
 
 def set_room(monkeypatch, size):
-    monkeypatch.setattr(rounds, "free_for_sampling", lambda *_: size)
+    monkeypatch.setattr(sampling, "free_for_sampling", lambda *_: size)
 
 
 @pytest.mark.parametrize(("family", "script"), list(zip(FAMILIES, itertools.cycle(tiny.RL))))
@@ -62,7 +62,7 @@ def test_rounds_pieces_and_growth_change_no_token_of_a_plain_loop(family, script
 @pytest.mark.parametrize("family", ["gpt2", "llama", *MORE])
 def test_a_round_is_sized_by_what_transformers_own_cache_holds(family, monkeypatch):
     folder, length = model(family, max_position_embeddings=1024), 900
-    monkeypatch.setattr(rounds, "SPARE", 0)
+    monkeypatch.setattr(sampling, "SPARE", 0)
     set_room(monkeypatch, 10**8)
     text = tiny.start_up("grpo", ROWS[:1], model_name_or_path=folder, response_length=length - 1).text
     cache = tiny.load(folder)(torch.ones(1, length, dtype=torch.long), use_cache=True).past_key_values

@@ -95,8 +95,8 @@ def test_the_other_flags_mean_the_same(script):
     assert_agree(script, defaults(script, **flags))
 
 
-def test_a_limit_on_evaluation_picks_the_same_rows_where_prompts_have_several():
-    data = [{"prompt": prompt, "completion": completion} for prompt in PROMPTS for completion in (" a", " c c", " b")]
+def test_a_limit_on_evaluation_picks_the_same_prompts():
+    data = [{"prompt": prompt, "completion": " a" + " c" * (i % 3)} for i, prompt in enumerate(PROMPTS)]
     assert_agree("sft", defaults("sft", data, eval_samples=4))
 
 

@@ -15,12 +15,12 @@ import yaml
 from torch import distributed
 
 from .configs import parse_values, read_config
-from .data.hooks import load_module
+from .data.rows import load_module
 from .devices import DEVICE, WORLD
 from .flags import Args
 from .messages import explained, require, say
+from .run.logs import push
 from .run.processes import on_main
-from .run.upload import push
 from .stored import CHECKPOINT, checkpoint_metadata, how_to_resume
 from .values import seed_globals
 
@@ -72,9 +72,7 @@ def take_folder(args: Args, script: str, at_exit: ExitStack) -> Args:
         require(not is_final, f"{folder} holds a finished model and no checkpoint: choose another --output_dir")
         stored = checkpoint_metadata(args).get("flags")  # args.yaml may have been edited since
         values = yaml.safe_load(stored) if stored else read_config(kind, folder / "args.yaml", is_resuming=False)
-        require(
-            "resume" in values, f"{folder} is from `python`, which leaves no checkpoint: choose another --output_dir"
-        )
+        require("resume" in values, f"{folder} is from `python`, so it has no checkpoint: choose another --output_dir")
         saved = asdict(parse_values(kind, {name: x for name, x in values.items() if name in vars(args)}))
         fixed = sorted(saved.keys() - args.free_on_resume())
         if (folder / CHECKPOINT).exists() and not stored:  # an earlier release, whose defaults the run keeps

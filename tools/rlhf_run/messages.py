@@ -38,10 +38,8 @@ def explained(context: str, *also: type[BaseException]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        is_bug = not isinstance(error, Exception) or isinstance(
-            error, NameError | AttributeError | TypeError | LookupError
-        )
-        if is_bug and not isinstance(error, also):
+        is_bug = isinstance(error, NameError | AttributeError | TypeError | LookupError)
+        if (is_bug or not isinstance(error, Exception)) and not isinstance(error, also):
             raise
         raise InputError(printable(f"{context}: {' '.join(str(error).split()):.400}")) from error
 

@@ -1,4 +1,4 @@
-"""Turn a split's rows into tokens, and count those that cannot be used."""
+"""Turn a split's rows into tokens, through the user's hook, and count those that cannot be used."""
 
 import json
 import multiprocessing
@@ -9,8 +9,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from itertools import chain, islice
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..flags import DATA_FILE, Args
@@ -20,7 +22,6 @@ from ..values import digest, jsonable, seed_globals
 from .cache import TokenCache
 from .cells import CHAT_COLUMNS, Cells, Layout
 from .files import DEPTH_LIMIT, file_rows
-from .hooks import load_function
 
 CHUNK = 1024  # rows that are tokenised, and kept for a resume, together
 encode_in_worker: Callable  # it is handed to each process once, and not with each chunk
@@ -148,3 +149,21 @@ def renamed(row: dict, args: Args) -> dict:
     row, pairs = {key.strip(): x for key, x in row.items()}, [pair.split("=", 1) for pair in args.columns]
     rest = {key: x for key, x in row.items() if key.lower() not in {name.strip().lower() for name in chain(*pairs)}}
     return rest | {new: reduce(field, [old] if old in row else old.split("."), row) for new, old in pairs}
+
+
+def load_function(spec: str) -> Callable:
+    path, _, name = spec.rpartition(":")
+    require(os.path.isfile(path), f"{spec!r} should read FILE.py:FUNC, and there is no such file")
+    module = load_module(Path(path).absolute(), Path(path).read_bytes())
+    require(hasattr(module, name), f"{spec!r} should read FILE.py:FUNC, and the file has no {name}")
+    return getattr(module, name)
+
+
+@lru_cache  # within a run, two hooks in one file share its state
+def load_module(path: Path, source: bytes) -> ModuleType:
+    """A real module, so that it can import a file beside it and hand its functions to a process pool."""
+    module = ModuleType(f"hook_{len(sys.modules)}" if path.stem in sys.modules else path.stem)
+    sys.modules[module.__name__], module.__file__ = module, str(path)
+    sys.path.insert(0, str(path.parent))
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module

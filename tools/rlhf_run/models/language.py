@@ -18,8 +18,7 @@ from ..devices import autocast, tensor
 from ..flags import Args
 from ..messages import require
 from ..pretrained import is_encoder, load_config, require_embeddings
-from .loading import Loaded, load_model
-from .lora import add_lora
+from .loading import Loaded, add_lora, load_model
 from .saving import save_model
 
 

@@ -1,19 +1,25 @@
-"""Load a model, perhaps quantised, and merge the adapters that it is stored with."""
+"""Make a model ready to train: load it, perhaps quantised, give it LoRA adapters, and put it on its devices."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import distributed, nn
+from torch.distributed import fsdp
 
-from ..devices import DEVICE, layers, trained_dtype
+from rlhf_kernels import tune_for_cpu
+
+from ..devices import DEVICE, WORLD, layers, trainable, trained_dtype
 from ..flags import Args
-from ..messages import explained, require
+from ..messages import explained, require, say
 from ..pretrained import from_hub, lineage, load_config, revision
+from ..stored import checkpoint_metadata
 from ..values import digest
 
 
@@ -63,9 +69,7 @@ def load_model(auto: Any, path: str, args: Args, frozen: bool, heads: list | Non
             adapted = peft.PeftModel(model, lora)
             missing, left_over = adapted.load_adapter(adapter, "default", **revision(adapter, args))
             misfits = missing + [name for name in left_over if "lora_" in name and "lm_head" not in name]
-            require(
-                not misfits, f"its weights do not fit a {type(model).__name__}, as {min(misfits, default='')} shows"
-            )
+            require(not misfits, f"its weights do not fit a {type(model).__name__}: see {min(misfits, default='')}")
         samples += sample_weights(adapted, lambda name: ".default" in name)  # the adapter's own
         model = mergeable(adapted).merge_and_unload().requires_grad_(True).eval()
         fresh = {name for name in fresh if set(name.split(".")).isdisjoint(lora.modules_to_save or [])}
@@ -108,3 +112,64 @@ def load_classifier(path: str, config: Any, args: Args, frozen: bool) -> Loaded:
             stored = json.loads(file.read_bytes())
             loaded.model.config.update({name: stored[name] for name in ("score_mean", "score_std") if name in stored})
     return loaded
+
+
+def add_lora(loaded: Loaded, args: Args, is_copy: bool = False) -> Loaded:
+    """With --use_peft, this adds adapters in place, and freezes the rest."""
+    model, path = loaded.model, loaded.path
+    if not args.use_peft:
+        return loaded
+    stack = list(layers(model).parameters())
+    experts = [name for name, p in model.named_parameters() if ".experts." in name and p.ndim == 3]  # not modules
+    with explained("cannot add LoRA (install peft, and check --lora_target_modules)"):
+        import peft
+
+        model.name_or_path = os.path.abspath(path) if os.path.isdir(path) else path  # a saved adapter records it
+        options = {"r": args.lora_r, "lora_alpha": args.lora_alpha, "fan_in_fan_out": model.config.model_type == "gpt2"}
+        options |= {"task_type": "SEQ_CLS" if loaded.heads else "CAUSAL_LM", "modules_to_save": loaded.heads}
+        targets = [name for name in args.lora_target_modules if name != "all-linear"]
+        require(len(targets) in (0, len(args.lora_target_modules)), "all-linear stands alone")
+        wrappers = [name for name, x in model.named_modules() if matches([name], targets) and list(x.children())]
+        options["exclude_modules"] = wrappers or None  # Gemma 4's vision tower has a q_proj that is no linear layer
+        options["target_parameters"] = [target for target in targets if matches(experts, [target])] or None
+        config = peft.LoraConfig(target_modules=targets or "all-linear", **options)
+        loaded.adapted = mergeable(peft.get_peft_model(model, config, revision=args.model_revision).eval())
+    for p in trainable(model).values():
+        p.data = p.data.to(trained_dtype(args))
+    if is_copy or path != args.model_name_or_path:
+        return loaded
+    config, fused = loaded.adapted.peft_config["default"], loaded.adapted.targeted_parameter_names
+    for target in targets if not checkpoint_metadata(args) else []:
+        is_renamed = fused and target not in config.target_modules  # peft knows the older names of some experts
+        is_found = is_renamed or matches(loaded.adapted.targeted_module_names + fused, [target])
+        require(is_found, f"{path} has no layer {target} that LoRA can adapt: see --lora_target_modules")
+    if frozen := " and ".join(sorted({name.split(".")[-1] for name in experts if name not in fused})):
+        say(f"The experts stay frozen in {frozen}. To train those, name them in --lora_target_modules")
+    if len(lineage(path, args)) > 1:  # peft and transformers load an adapter only on a whole model
+        beside = os.path.dirname(os.path.realpath(path))
+        if os.path.exists(f"{beside}/config.json") and has_layers(beside, stack, type(model), args):
+            config.base_model_name_or_path = beside
+        else:
+            say(f"No merged model beside {path} equals it, so peft and transformers will misread this run's adapter/")
+    return loaded
+
+
+def matches(names: list[str], targets: list[str]) -> bool:
+    return any(f".{name}".endswith(f".{target}") for name in names for target in targets)
+
+
+def place(root: Any, args: Args) -> Any:
+    """Move a module to the device, with the layers of its models checkpointed, compiled or sharded as the flags ask."""
+    stack = [layer for model in root.children() for layer in layers(model)]
+    for layer in stack:
+        if args.gradient_checkpointing:  # transformers' own switch needs training mode, which turns dropout on
+            layer.forward = partial(torch.utils.checkpoint.checkpoint, layer.forward, use_reentrant=False)
+        if args.compile:
+            layer.compile(dynamic=True)
+    tune_for_cpu(root if args.fsdp else root.to(DEVICE), is_compiled=args.compile, is_sharded=args.fsdp)
+    if args.fsdp:  # FSDP casts to bf16 itself, since autocast would keep a cast copy of every whole layer
+        casts = fsdp.MixedPrecisionPolicy(*((torch.bfloat16, torch.float32) if args.dtype == "bfloat16" else ()))
+        mesh = distributed.init_device_mesh(DEVICE.type, (WORLD,))
+        for module in [*stack, root]:
+            fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=casts)
+    return root

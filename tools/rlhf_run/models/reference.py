@@ -16,8 +16,7 @@ from ..messages import require
 from ..run.processes import like
 from ..run.steps import Run
 from .language import LanguageModel, load_lm
-from .loading import Loaded
-from .placing import place
+from .loading import Loaded, place
 
 
 class Reference:

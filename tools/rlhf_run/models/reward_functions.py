@@ -16,8 +16,8 @@ from threading import Timer
 from types import SimpleNamespace
 from typing import Any
 
-from ..data.hooks import load_function
 from ..data.prompts import Prompt
+from ..data.rows import load_function
 from ..data.tokenizer import Text, Tokenizer, text_of
 from ..messages import Stopped, explained, require
 from ..run.steps import Run
@@ -63,10 +63,9 @@ class RewardFunction:
         extras |= {name: [mean(values)] * count for name, values in metrics.items()}
         for name, values in extras.items():
             require(len(values) == count, f"{self.name} gave log_extra {len(values)} values of {name}, not {count}")
-        totals = {"reward_fn_score": [sum(own) if own else math.nan for own in given]}
-        return (
-            totals | {name: x for name, x in parts.items() if name} | {f"extra/{name}": x for name, x in extras.items()}
-        )
+        columns: dict[str, list] = {"reward_fn_score": [sum(own) if own else math.nan for own in given]}
+        columns |= {name: x for name, x in parts.items() if name}
+        return columns | {f"extra/{name}": x for name, x in extras.items()}
 
     def keywords(self, tokenizer: Tokenizer, rows: list, texts: list, samples: list, tools: dict) -> dict:
         """Those that the function takes. Each cell is a fresh copy."""

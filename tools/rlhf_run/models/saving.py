@@ -15,8 +15,7 @@ from ..messages import explained, require
 from ..pretrained import revision
 from ..run.processes import on_host
 from ..stored import how_to_resume, require_finite
-from .loading import Loaded
-from .lora import add_lora
+from .loading import Loaded, add_lora
 
 
 def save_model(loaded: Loaded, load: Callable, tokenizer: Tokenizer, args: Args, folder: Path, **config: Any) -> None:

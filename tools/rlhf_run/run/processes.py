@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -12,16 +13,14 @@ from ..devices import DEVICE, RANK, WORLD
 from ..messages import InputError, Stopped
 
 
-def sum_over_processes(x: Tensor) -> Tensor:
+def over_processes(operation: Any, x: Tensor) -> Tensor:
     if WORLD > 1:
-        distributed.all_reduce(x)
+        distributed.all_reduce(x, operation)
     return x
 
 
-def max_over_processes(x: Tensor) -> Tensor:
-    if WORLD > 1:
-        distributed.all_reduce(x, distributed.ReduceOp.MAX)
-    return x
+sum_over_processes = partial(over_processes, distributed.ReduceOp.SUM)
+max_over_processes = partial(over_processes, distributed.ReduceOp.MAX)
 
 
 def sum_in_buckets(tensors: list[Tensor], size: int = 2**25) -> None:

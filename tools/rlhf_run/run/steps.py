@@ -22,9 +22,8 @@ from ..stored import AFTER_DIVERGING, checkpoint_metadata, how_to_resume
 from ..values import as_number, digest, seed_globals
 from .batches import tokens_that_fit
 from .checkpoints import READING, pack_state, read_checkpoint, unpack_state, write_checkpoint
-from .logs import Logs
+from .logs import Logs, push
 from .processes import on_main, sum_in_buckets, sum_over_processes
-from .upload import push
 
 
 class Run:
@@ -59,9 +58,7 @@ class Run:
         self.optimizers = optimizers
         self.owners = {p: x for x in optimizers for group in x.param_groups for p in group["params"] if p.requires_grad}
         is_whole = self.owners.keys() == set(self.weights.values())
-        require(
-            is_whole, "run.steps needs every optimiser, and they must train just the model's weights that require grad"
-        )
+        require(is_whole, "run.steps needs every optimiser, and they must train just the weights that require grad")
         while self.moments:
             p, moments = self.moments.popitem()
             self.owners[p].state[p] |= moments

@@ -10,7 +10,7 @@ from ..data.cells import Layout
 from ..data.pairs import encode_for_dpo
 from ..flags import Args
 from ..models.language import load_trained_lm, stop_tokens
-from ..models.placing import place
+from ..models.loading import place
 from ..models.policies import DPOPolicy
 from ..models.reference import Reference
 from ..pretrained import context_length

@@ -11,8 +11,7 @@ from ..devices import layers
 from ..flags import Args, RLArgs
 from ..messages import require, require_positive, say
 from ..models.language import load_trained_lm
-from ..models.loading import Loaded, load_classifier
-from ..models.lora import add_lora
+from ..models.loading import Loaded, add_lora, load_classifier
 from ..models.policies import PPOPolicy
 from ..models.reference import require_same_tokens
 from ..pretrained import load_config

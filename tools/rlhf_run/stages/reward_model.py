@@ -16,9 +16,7 @@ from ..data.tokenizer import Text, Tokenizer
 from ..devices import autocast, pad, tensor
 from ..flags import Args
 from ..messages import require, say
-from ..models.loading import HEADS, Loaded, load_classifier
-from ..models.lora import add_lora
-from ..models.placing import place
+from ..models.loading import HEADS, Loaded, add_lora, load_classifier, place
 from ..models.saving import save_model
 from ..models.shared_prompts import MASKABLE, lay_out
 from ..pretrained import is_encoder, load_config, require_embeddings

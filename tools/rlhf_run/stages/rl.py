@@ -1,9 +1,10 @@
-"""What the models of ppo.py and grpo.py have in common."""
+"""What the models of ppo.py and grpo.py have in common, and what they log about their responses."""
 
-from collections import UserList
+from collections import UserList, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from statistics import mean, stdev
 from typing import Any
 
 import numpy as np
@@ -17,18 +18,16 @@ from ..data.tokenizer import Text
 from ..devices import tensor
 from ..flags import Args
 from ..messages import require, say
-from ..models.placing import place
+from ..models.loading import place
 from ..models.reference import Reference
 from ..models.reward_functions import RewardFunction
 from ..models.reward_models import RewardModel
-from ..models.rounds import Rounds, choose_stop_ids, sample_all
-from ..models.sampling import Episode, KVCache, Sampler, has_adaptive_rope
+from ..models.sampling import Episode, KVCache, Rounds, Sampler, choose_stop_ids, has_adaptive_rope, sample_all
 from ..pretrained import context_length
 from ..run.batches import infer, micro_batches
 from ..run.processes import in_all_processes, max_over_processes, on_main
 from ..run.steps import Run
 from .base import Stage
-from .rl_metrics import prompt_terms, response_terms, with_kl
 from .scores import Scorer
 
 
@@ -127,7 +126,15 @@ class RLStage(Stage):
         return {f"{prefix}/{name}": x.float().mean().item() for name, x in terms.items()}
 
     def terms(self, rollout: Any) -> dict[str, Tensor]:
-        return response_terms(rollout)
+        """`kl` and `entropy` are sums over a response's sampled tokens, so `kl` can be negative by chance."""
+        is_scored = tensor([x["score"] is not None for x in rollout.samples])
+        scores = tensor([x["score"] for x in rollout.samples if x["score"] is not None])
+        terms = {"scores": scores, "score_std": scores.std(correction=0), "unscored": ~is_scored}
+        if rollout.ref_logprobs is not None:
+            terms["kl"] = (rollout.logprobs - rollout.ref_logprobs).sum(1)
+        terms |= {"entropy": -rollout.logprobs.sum(1), "response_length": rollout.mask.sum(1)}
+        terms["stop_rate"] = tensor([x["stopped"] for x in rollout.samples])
+        return terms | part_values(rollout.samples)
 
 
 def draw_episodes(rows: list[Prompt], copies: int, step: int, args: Args) -> list[Episode]:
@@ -142,3 +149,34 @@ def draw_episodes(rows: list[Prompt], copies: int, step: int, args: Args) -> lis
             uniforms = 1 - generator.random(args.response_length, np.float32)
             episodes.append(Episode(list(row.ids[:prefix]), limit, uniforms.tolist(), temperature))
     return episodes
+
+
+def part_values(samples: list[dict]) -> dict[str, Tensor]:
+    """Each scorer's, part's and logged column's numbers, where it has any, and the share that each part lacks."""
+    values = defaultdict(list)
+    for sample in samples:
+        for name, x in sample.items():
+            if name.startswith(("reward_", "extra/")) and isinstance(x, int | float):
+                values[name].append(float(x))
+            if name.startswith("reward_fn"):
+                values[f"unscored/{name}"].append(float(x is None))
+    return {name: tensor(x) for name, x in values.items()}
+
+
+def prompt_terms(samples: list[dict]) -> dict[str, Tensor]:
+    """Responses to one prompt are not independent, so the prompt is the unit of the standard error."""
+    scores = defaultdict(list)
+    for sample in samples:
+        if sample["score"] is not None:
+            scores[sample["prompt_id"]].append(sample["score"])
+    terms = {"best_score": tensor([*map(max, scores.values())])}
+    if len(scores) > 1:
+        terms["scores_stderr"] = tensor(stdev(map(mean, scores.values())) / len(scores) ** 0.5)
+    return terms
+
+
+def with_kl(rollout: Any) -> list[dict]:
+    if rollout.ref_logprobs is None:
+        return rollout.samples
+    kls = (rollout.logprobs - rollout.ref_logprobs).sum(1).tolist()
+    return [sample | {"kl": round(kl, 4)} for sample, kl in zip(rollout.samples, kls)]

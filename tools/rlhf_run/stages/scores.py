@@ -56,9 +56,7 @@ class Scorer:
             if columns and len(texts) > 1 and logged.amin() == logged.amax():
                 say("warning: every response has the same score, which teaches nothing. Check the reward")
             if is_meant_to_stop and stopped.float().mean() < 0.1:
-                say(
-                    "warning: few responses stop, so most are scored unfinished. See --response_length and --stop_token"
-                )
+                say("warning: few responses stop before they are cut off. See --response_length and --stop_token")
         trained, logged = (with_missing_eos_rule(x, stopped, args) for x in (trained, logged))
 
         columns = {"score": logged.tolist(), **columns, "stopped": stopped.tolist()}

@@ -14,7 +14,7 @@ from ..data.held_out import load_data
 from ..flags import Args
 from ..messages import say
 from ..models.language import load_trained_lm, stop_tokens
-from ..models.placing import place
+from ..models.loading import place
 from ..models.policies import SFTPolicy
 from ..pretrained import context_length
 from ..run.batches import infer, micro_batches
