@@ -69,10 +69,7 @@ def main(seeds: int = 5) -> None:
                 options = [{"seed": seed, "reward_model_path": judge, **rule} for seed, judge in enumerate(judges)]
                 runs = [train(script, start, PAIRS, root, response_length=20, **flags, **x) for x in options]
                 rates = [last_five_steps(run, "objective/stop_rate") for run in runs]
-                score = mean(last_five_steps(run, "objective/reward_model_score") for run in runs)
-                print(
-                    f"{script.__name__}, {name}: {mean(rates):.1%} stop (at least {min(rates):.1%}), score {score:.2f}"
-                )
+                print(f"{script.__name__}, {name}: {mean(rates):.1%} stop (at least {min(rates):.1%})")
 
 
 if __name__ == "__main__":

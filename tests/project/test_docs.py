@@ -79,10 +79,23 @@ def test_files_and_links_exist(page):
 @each_page
 def test_commands_parse(page, monkeypatch):
     monkeypatch.chdir(tiny.ROOT)
-    command = rf"(?:python|torchrun \S+ \d+) ({'|'.join(tiny.SCRIPTS)})\.py ([^&`\n]*)"
+    command = rf"(python|rlhf-run|-m rlhf_run) ({'|'.join(tiny.SCRIPTS)})\w*\.py (--[^&`\n]*)"
     text = re.sub(r"runs/\S+/args\.yaml", "recipes/tiny/grpo.yaml", ours(page))  # which an earlier command writes
-    for script, flags in re.findall(command, text.replace("\\\n", " ")):
-        assert tiny.SCRIPTS[script].parse(shlex.split(flags.replace("$seed", "0"), comments=True)).model_name_or_path
+    for launcher, script, flags in re.findall(command, text.replace("\\\n", " ")):
+        module = (tiny.PLAIN if launcher == "python" else tiny.SCRIPTS)[script]
+        assert module.parse(shlex.split(flags.replace("$seed", "0"), comments=True)).model_name_or_path
+
+
+def words(pages):
+    return sum(len(page.read_text(encoding="utf-8").split()) for page in pages)
+
+
+def test_the_manual_is_short_and_its_first_part_needs_none_of_the_runners_pages():
+    first = [tiny.ROOT / f"docs/{name}.md" for name in ("papers", "data", "rewards", "metrics", "changing")]
+    assert words([tiny.ROOT / "README.md", *first]) <= 4000
+    assert words([*PAGES, tiny.ROOT / "benchmarks/README.md"]) < 9000
+    for page in first:
+        assert not re.search(r"\((runner|scaling|runs|more_\w+)\.md", page.read_text(encoding="utf-8"))
 
 
 def examples(page):
@@ -103,10 +116,10 @@ def test_the_readmes_chat_runs_on_a_trained_model(capsys):
     assert names["chat"](chat, max_new_tokens=4)[0]["generated_text"][-1]["role"] == "assistant"
 
 
-def test_the_readme_names_the_line_at_which_each_method_ends(script):
+def test_the_readme_gives_each_scripts_length_and_where_its_method_ends(script):
     lines = (tiny.ROOT / f"{script}.py").read_text(encoding="utf-8").splitlines()
     end = next(number for number, line in enumerate(lines, 1) if line.startswith("# ==== The method ends"))
-    assert f"[{end}]({script}.py#L{end})" in (tiny.ROOT / "README.md").read_text(encoding="utf-8")
+    assert f"| {len(lines)} | [{end}]({script}.py#L{end})" in (tiny.ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_loop_that_explains_gae_gives_the_kernels_advantages():
@@ -117,11 +130,11 @@ def test_the_loop_that_explains_gae_gives_the_kernels_advantages():
 
 
 def test_the_example_reward_gives_no_credit_for_an_empty_answer():
+    inputs = ["<answer>4</answer>", "<answer></answer>", "<answer>None</answer>", "4"], ["4", "", None, "4"]
     exec(examples("docs/rewards.md")[0], names := {})
-    parts = names["reward"](
-        ["<answer>4</answer>", "<answer></answer>", "<answer>None</answer>", "4"], ["4", "", None, "4"]
-    )
-    assert parts == {"right": [1, 0, 0, 0], "format": [0.5, 0.5, 0.5, 0]}
+    assert names["reward"](*inputs) == [1, 0, 0, 0]
+    exec(examples("docs/more_rewards.md")[0], names)
+    assert names["reward"](*inputs) == {"right": [1, 0, 0, 0], "format": [0.5, 0.5, 0.5, 0]}
 
 
 def test_the_example_that_scores_texts_gives_the_runs_own_scores():
