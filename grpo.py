@@ -620,7 +620,7 @@ def load_data(encode: Callable, args: Args) -> tuple[list[Row], list[Row]]:
         else:  # by a prompt's digest alone, so that every script and seed holds out the same ones
             chosen = {key for key in prompts if int(key, 16) < 2**64 / 10} or {min(prompts)}
             rows, apart = [x for x in rows if x.key not in chosen], [x for x in rows if x.key in chosen]
-            require(rows, "every prompt would be held out: give --eval_samples 0")
+            require(rows, "every prompt would be held out: give --eval_samples 0", NeedsRunner)
             print(f"{len(apart)} rows are held out from training. To train on all, give --eval_samples 0")
     lowest = set(sorted({row.key for row in apart})[: args.eval_samples])
     return rows, [row for row in apart if row.key in lowest][: args.eval_samples]
@@ -797,10 +797,10 @@ class Run:
 
 # ---- Flags and errors ----
 
-RUNNER_FLAGS = """use_peft lora_.+ load_in_.bit fsdp compile gradient_checkpointing resume export_steps report_to demo
+RUNNER_FLAGS = """use_peft load_in_.bit fsdp compile gradient_checkpointing resume export_steps report_to demo
     push_to_hub hub_model_id sanity_check preprocess columns overlong dataset_eval_split dataset_num_proc reward_input
     eval_dataset_name eval_temperature tokenizer_name model_revision attn_implementation trust_remote_code
-    ref_model_path num_shared_layers prompt_prefix_tokens min_response_length"""
+    ref_model_path num_shared_layers prompt_prefix_tokens min_response_length lora_r lora_alpha lora_target_modules"""
 
 
 class InputError(Exception):

@@ -1,5 +1,6 @@
 """How the reward model and DPO read a pair, and which pairs they hold out."""
 
+import hashlib
 import random
 
 import pytest
@@ -61,7 +62,10 @@ def test_no_held_out_prompt_is_trained_on(script, form):
         {chosen.split("Question")[1].split(":")[0] for chosen, _ in texts(part)}
         for part in (start.rows, start.held_out)
     )
-    assert not trained & held_out and (len(held_out), len(trained), len(start.held_out)) == (4, 36, 12)
+    digests = {f" {i}": hashlib.sha256(ascii(f"Question {i}:").encode()).hexdigest() for i in range(40)}
+    if form != "conversation":  # a chat's digest covers its system turn too
+        assert held_out == {name for name, x in digests.items() if int(x, 16) < 2**256 / 10}
+    assert held_out and trained == digests.keys() - held_out and len(start.held_out) == 3 * len(held_out)
 
 
 def test_evaluation_pairs_whose_prompt_is_trained_on_are_counted(script):

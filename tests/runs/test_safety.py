@@ -35,7 +35,7 @@ def test_escapes_markup_and_braces_are_shown_and_logged_as_text(script, capsys):
     shown = capsys.readouterr().out
     assert "\x1b" not in shown and "\u202e" not in shown
     assert all(part in shown for part in (r"\x1b[2J", "[/bold]", "{x}", ":smile:"))
-    assert out.samples[-1]["chosen" if script in tiny.PAIRS else "prompt"].startswith(text)
+    assert out.samples and all(x.get("chosen", x.get("prompt")).startswith(text) for x in out.samples)
 
 
 def test_a_message_spells_out_escapes_too():

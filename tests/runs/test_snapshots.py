@@ -65,8 +65,9 @@ def test_no_steps_evaluate_and_save_no_model(script, seen):
     model = tiny.model(labels=1 if script == "reward_model" else 0)
     out = tiny.run(script, model_name_or_path=model, eval_samples=1, **tiny.length(script, 0))
     assert [row["step"] for row in out.metrics] == [0] and evaluations(out.metrics[0]) and not seen.weights
+    hidden = {".lock", ".tokens.pickle"}
     code = {"script.py", "reward_fn.py"} if script in tiny.RL else {"script.py"}
-    assert set(os.listdir(out.folder)) - {".lock"} == {"args.yaml", "metrics.jsonl", "samples.jsonl", *code}
+    assert set(os.listdir(out.folder)) - hidden == {"args.yaml", "metrics.jsonl", "samples.jsonl", *code}
     with tiny.refused("--eval_samples"):
         tiny.run(script, model_name_or_path=model, **tiny.length(script, 0))
 

@@ -51,5 +51,5 @@ def test_the_help_says_that_eval_samples_limits_a_separate_file(monkeypatch, cap
 
 
 def test_the_docs_say_that_eval_samples_limits_a_separate_file():
-    paragraphs = (tiny.ROOT / "docs/data.md").read_text(encoding="utf-8").split("\n\n")
+    paragraphs = (tiny.ROOT / "docs/more_data.md").read_text(encoding="utf-8").split("\n\n")
     assert any("--eval_dataset_name" in text and "--eval_samples" in text for text in paragraphs)

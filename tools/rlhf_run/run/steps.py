@@ -63,12 +63,11 @@ class Run:
             p, moments = self.moments.popitem()
             self.owners[p].state[p] |= moments
         self.total_steps = min(total_steps, 3) if self.args.sanity_check else total_steps
-        if self.is_of_earlier_release:  # its epochs may be shorter now, and so be over already
-            self.total_steps = max(self.total_steps, self.step)
-        require(self.step <= self.total_steps, f"the checkpoint is already at step {self.step}: make the run longer")
         self.plan = digest([self.source, self.total_steps])
-        if self.state.pop("finished", None) == self.plan:  # by a `break`, which still holds
+        is_over = self.is_of_earlier_release and self.step > self.total_steps  # its epochs may be shorter now
+        if self.state.pop("finished", None) == self.plan or is_over:  # a `break` still holds
             self.total_steps, self.state["finished"] = self.step, self.plan
+        require(self.step <= self.total_steps, f"the checkpoint is already at step {self.step}: make the run longer")
         require(self.total_steps or self.data.held_out, "nothing to train, and no rows to evaluate: see --eval_samples")
         self.has_begun = True
 
