@@ -552,9 +552,9 @@ class Tokenizer:
     """A transformers tokenizer, `hf`. Its control tokens are the special ones and those that mark a chat's turns."""
 
     def __init__(self, path: str) -> None:
-        named = transformers.AutoTokenizer.from_pretrained(path).special_tokens_map  # it may not obey tokenizer.json
-        require(transformers.utils.has_file(path, "tokenizer.json"), "it has no tokenizer.json")
-        hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **named)
+        hf = self.hf = transformers.AutoTokenizer.from_pretrained(path)
+        if hf.is_fast and transformers.utils.has_file(path, "tokenizer.json"):  # the model's own class may not obey it
+            hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **hf.special_tokens_map)
         self.opening = hf.encode("")  # BOS, if the tokenizer adds that
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]  # @ stands for a response
         self.example = self.render(turns, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"

@@ -271,10 +271,13 @@ class RewardModel(nn.Module):
     def forward(self, pairs: list[Row]) -> Tensor:
         """r(x, y) for each text, (B, 2): a linear head on the last hidden state of the token that ends it."""
         texts = [text.ids for pair in pairs for text in pair.texts]
-        with autocast(self.args):  # padded on the right, so a causal model needs no mask
-            hidden = self.classifier.base_model(pad(texts), use_cache=False).last_hidden_state  # (2B, L, D)
-            last_tokens = hidden[range(len(texts)), [len(ids) - 1 for ids in texts]]
-            return self.classifier.score(last_tokens).float().view(len(pairs), -1)
+        scores = torch.zeros(len(texts), device=DEVICE)
+        for part in micro_batches({i: len(ids) for i, ids in enumerate(texts)}, self.args.micro_batch_tokens):
+            with autocast(self.args):  # padded on the right, so a causal model needs no mask
+                hidden = self.classifier.base_model(pad([texts[i] for i in part]), use_cache=False).last_hidden_state
+                last_tokens = hidden[range(len(part)), [len(texts[i]) - 1 for i in part]]
+                scores[part] = self.classifier.score(last_tokens).float().squeeze(-1)
+        return scores.view(len(pairs), -1)
 
 
 def read_pair(tokenizer: Tokenizer, row: dict, limit: int) -> tuple[list[Text], str]:
@@ -323,9 +326,9 @@ class Tokenizer:
     """A transformers tokenizer, `hf`. Its control tokens are the special ones and those that mark a chat's turns."""
 
     def __init__(self, path: str) -> None:
-        named = transformers.AutoTokenizer.from_pretrained(path).special_tokens_map  # it may not obey tokenizer.json
-        require(transformers.utils.has_file(path, "tokenizer.json"), "it has no tokenizer.json")
-        hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **named)
+        hf = self.hf = transformers.AutoTokenizer.from_pretrained(path)
+        if hf.is_fast and transformers.utils.has_file(path, "tokenizer.json"):  # the model's own class may not obey it
+            hf = self.hf = transformers.TokenizersBackend.from_pretrained(path, **hf.special_tokens_map)
         self.opening = hf.encode("")  # BOS, if the tokenizer adds that
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@"}]  # @ stands for a response
         self.example = self.render(turns, {}) if hf.chat_template else f"{hf.decode(self.opening)}@{hf.eos_token}"

@@ -97,7 +97,7 @@ def make_scorer(work: Workload, folder: Path) -> str:
         return SENTIMENT
     torch.manual_seed(0)
     auto = transformers.AutoModelForSequenceClassification
-    auto.from_pretrained(work.model, num_labels=1, dtype=torch.float32).save_pretrained(folder)
+    auto.from_pretrained(work.model, num_labels=1, pad_token_id=188, dtype=torch.float32).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(work.model).save_pretrained(folder)
     return str(folder)
 

@@ -143,16 +143,6 @@ def test_an_unusual_model(script, family, kind, cause):
     assert_the_runner_takes_over(script, tiny.flags(script, model_name_or_path=tiny.model(family, kind)), cause)
 
 
-def test_a_tokenizer_without_tokenizer_json(tmp_path):
-    folder = shutil.copytree(tiny.model(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
-    tiny.tokenizer().backend_tokenizer.model.save(str(folder))
-    added = {str(256 + 4 + i): {"content": x, "special": True} for i, x in enumerate(["<eos>", "<s>", "<end>"])}
-    settings = {"tokenizer_class": "GPT2Tokenizer", "added_tokens_decoder": added}
-    settings |= dict.fromkeys(["eos_token", "bos_token", "unk_token"], "<eos>")
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert_the_runner_takes_over("sft", tiny.flags("sft", model_name_or_path=folder), "tokenizer.json")
-
-
 def test_a_tokenizer_that_splits_special_tokens(script, tmp_path):
     path = shutil.copytree(tiny.model(), tmp_path / "model") / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"split_special_tokens": True}))

@@ -1,5 +1,8 @@
 """A command that a script accepts gives the runner's weights. Every flag that is not named has its default."""
 
+import json
+import shutil
+
 import pytest
 from both_ways import PROMPTS, assert_agree, assert_same_result, defaults, model, reward_model, rows, run, turns
 
@@ -57,6 +60,16 @@ def test_a_second_step_with_a_function_alone(script):
 def test_a_separate_critic():
     judge = reward_model()
     assert_agree("ppo", defaults("ppo", reward_fn=None, reward_model_path=judge, value_model_path=judge))
+
+
+def test_a_tokenizer_without_tokenizer_json(script, tmp_path):
+    folder = shutil.copytree(tiny.model(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    tiny.tokenizer().backend_tokenizer.model.save(str(folder))
+    added = {str(256 + 4 + i): {"content": x, "special": True} for i, x in enumerate(["<eos>", "<s>", "<end>"])}
+    settings = {"tokenizer_class": "GPT2Tokenizer", "added_tokens_decoder": added}
+    settings |= dict.fromkeys(["eos_token", "bos_token", "unk_token"], "<eos>")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert_agree(script, defaults(script, model_name_or_path=folder))
 
 
 def pair(prompt):

@@ -1,7 +1,8 @@
 """Matrix products from the quicker of torch's two CPU libraries.
 
-torch.mm calls MKL, which is tuned for Intel. On AMD processors oneDNN, which torch also ships, is up to twice as fast
-in the same fp32. Everywhere else, and with RLHF_ONEDNN=0, all of this is plain torch. RLHF_ONEDNN=1 forces oneDNN.
+torch.mm calls MKL, which is tuned for Intel. On AMD processors since Zen 4, oneDNN, which torch also ships, is up to
+twice as fast in the same fp32. On Zen 3 it is slower. Everywhere else, and with RLHF_ONEDNN=0, all of this is plain
+torch. RLHF_ONEDNN=1 forces oneDNN.
 """
 
 import os
@@ -19,8 +20,9 @@ TILE = 1024  # oneDNN has no `out=`, so a large result is made in tiles that sta
 @cache
 def use_onednn() -> bool:
     info = Path("/proc/cpuinfo")
-    is_amd = torch.backends.mkl.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
-    wanted = os.environ.get("RLHF_ONEDNN", "1" if is_amd else "0") == "1"
+    features = set(info.read_text().split()) if torch.backends.mkl.is_available() and info.exists() else set()
+    is_quicker = {"AuthenticAMD", "gfni"} <= features  # Zen 4 was AMD's first with the GFNI instructions
+    wanted = os.environ.get("RLHF_ONEDNN", "1" if is_quicker else "0") == "1"
     if wanted:  # two caches keep a plan for each of 1,024 shapes, and with batches of any length they grow by gigabytes
         os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
