@@ -16,7 +16,7 @@ from statistics import median
 
 import tyro
 
-from measure import ROOT, Trainee, our_side
+from measure import ROOT, Trainee, our_side, spread
 from peers import peer_python
 from workloads import ENDLESS, common_words
 
@@ -27,8 +27,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Args:
     chats: int = 100_000
     eval_chats: int = 64
-    rounds: int = 2
-    """For all but the start and the resume, which are timed once."""
+    rounds: int = 3
 
 
 def write_chats(path: Path, count: int) -> str:
@@ -62,11 +61,13 @@ def seconds(command: list) -> float:
     return time.perf_counter() - began
 
 
-def show(name: str, own: float, other: float) -> None:
-    print(f"| {name} | {own:.1f} | {other:.1f} | {other / own:.2f}× |", flush=True)
+def show(name: str, rounds: list[list[float]]) -> None:
+    """Each round has our seconds and TRL's."""
+    own, other = map(median, zip(*rounds))
+    print(f"| {name} | {own:.1f} | {other:.1f} | {spread([b / a for a, b in rounds], '×')} |", flush=True)
 
 
-def time_starts(rows: str, root: Path) -> None:
+def time_starts(rows: str, root: Path) -> dict[str, list[float]]:
     """Each side is stopped once its third step is logged, when the checkpoint of step 2 is whole and the last."""
     saving, firsts, resumes = {"save_strategy": "steps", "save_steps": 2}, [], []
     for side in (ours(rows, root / "ours", save_steps=2), peer(rows, root / "peer", saving)):
@@ -78,23 +79,21 @@ def time_starts(rows: str, root: Path) -> None:
         with side:
             resumes.append(side.turn(1))
     with ours(rows, root / "plain", "script") as side:
-        show("From the command to step 1, with `python`", side.turn(1), firsts[1])
-    show("From the command to step 1", *firsts)
-    show("From a resume to its first step", *resumes)
-    print(f"The runner keeps {(root / 'ours/.tokens.pickle').stat().st_size / 1e6:.0f} MB of tokens")
+        plain = [side.turn(1), firsts[1]]
+    return {"To step 1 with `python`": plain, "To step 1 with the runner": firsts, "The same on resuming": resumes}
 
 
 def time_steps(name: str, sides: list[Trainee], rounds: int) -> None:
     with sides[0], sides[1]:
         times = [[side.turn(1) for side in sides] for _ in range(2 + rounds)][2:]
-    show(name, *map(median, zip(*times)))
+    show(name, times)
 
 
 def main(args: Args) -> None:
     os.environ |= {"THP_MEM_ALLOC_ENABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
     print("| | Our seconds | TRL's | Speed |\n|---|---|---|---|")
     helps = [[sys.executable, ROOT / "sft.py", "--help"], [peer_python("1.20.0").with_name("trl"), "sft", "--help"]]
-    show("`--help`", *map(median, zip(*([*map(seconds, helps)] for _ in range(args.rounds)))))
+    show("`--help`", [[*map(seconds, helps)] for _ in range(args.rounds)])
     with tempfile.TemporaryDirectory() as scratch:
         root, count = Path(scratch), args.eval_chats
         few = write_chats(root / "few.jsonl", count)
@@ -104,7 +103,12 @@ def main(args: Args) -> None:
         config = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
         sides = [ours(few, root / "c", save_steps=1), peer(few, root / "d", config)]
         time_steps("A step and a checkpoint", sides, args.rounds)
-        time_starts(write_chats(root / "chats.jsonl", args.chats), root)
+        chats, starts = write_chats(root / "chats.jsonl", args.chats), []
+        for _ in range(args.rounds):
+            with tempfile.TemporaryDirectory() as folder:  # so that each round begins with no cache
+                starts.append(time_starts(chats, Path(folder)))
+        for name in starts[0]:
+            show(name, [x[name] for x in starts])
 
 
 if __name__ == "__main__":

@@ -40,11 +40,8 @@ def with_blanks(work: Callable, tokenizer: Tokenizer, roles: tuple[str, ...], *o
     """The whole chat and then each piece, split at its blanks. Every second part is the number of a turn."""
     turns = [{"role": role, "content": f"{BLANK}{i}{BLANK}"} for i, role in enumerate(roles)]
     pieces, whole = work(tokenizer, turns, {}, *options), render(tokenizer, turns, {}, ask=roles[-1] != "assistant")
-    if (
-        roles[-1] == "assistant"
-        and len(roles) > 1
-        and not whole.startswith(render(tokenizer, turns[:-1], {}, ask=True))
-    ):
+    has_response = roles[-1] == "assistant" and len(roles) > 1
+    if has_response and not whole.startswith(render(tokenizer, turns[:-1], {}, ask=True)):
         return []  # where the generation prompt ends would depend on the response's text
     return [text.split(BLANK) for text in (whole, *pieces)]
 

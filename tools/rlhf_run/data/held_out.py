@@ -1,8 +1,10 @@
 """Choose the rows to train on and the rows to evaluate on."""
 
+import gc
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import regex
@@ -24,6 +26,16 @@ class Data(NamedTuple):
     fingerprint: dict[str, str]  # digests, which must not have changed when a run resumes
 
 
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """While rows pile up, Python's garbage collector would walk through all of them again and again."""
+    with ExitStack() as at_end:
+        at_end.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(200_000)
+        yield
+
+
+@collecting_seldom()
 def load_data(encode: Callable, layout: Layout, args: Args, splits: dict | None = None) -> Data:
     """The rows to evaluate on come from a source or split of their own, or else are held out."""
     splits = splits or find_splits(args.dataset_name, args.dataset_config)

@@ -88,11 +88,8 @@ def load_tokenizer(path: str, args: Args) -> Any:
 
 def bare_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     hf = tokenizer.hf
-    if (
-        type(hf) is not transformers.TokenizersBackend
-        or hf.backend_tokenizer.truncation
-        or hf.backend_tokenizer.padding
-    ):
+    is_plain = type(hf) is transformers.TokenizersBackend
+    if not is_plain or hf.backend_tokenizer.truncation or hf.backend_tokenizer.padding:
         return hf.encode(text, add_special_tokens=False)
     return hf.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # the same, but quicker
 
