@@ -5,7 +5,7 @@ SFT teaches a tiny model to respond with six random words. The score is the numb
 
 Every method gets the same number of scored responses. PPO and GRPO sample theirs as they train. DPO's come from the SFT
 model, in pairs, and a pair's winner is drawn by the Bradley-Terry model. So DPO and PPO have the same optimum.
-Each method chooses its learning rate on a seed that is not shown. Plain transformers measures every policy.
+A seed that is not shown chooses the learning rate for each method and beta. Plain transformers measures every policy.
 
     python benchmarks/experiments/three_methods.py --output_dir runs/three-methods
 """
@@ -46,7 +46,7 @@ class Args:
     output_dir: Path  # A new or empty folder.
     seeds: tuple[int, ...] = (0, 1, 2)  # Each has its own first weights, data and SFT.
     betas: tuple[float, ...] = (2.0, 1.0, 0.5, 0.25)  # The weights of the KL penalty.
-    learning_rates: tuple[float, ...] = (3e-4, 1e-3, 3e-3, 1e-2)  # Each method tries these, at the smallest beta.
+    learning_rates: tuple[float, ...] = (3e-4, 1e-3, 3e-3, 1e-2)  # Each method tries these at each beta.
     responses: int = 4096  # Scored responses for each run.
     eval_prompts: int = 512  # Prompts that no stage trains on. Each gets one response.
 
@@ -151,11 +151,11 @@ def describe(point: Point) -> str:
     return f"score {point.score:.2f} at KL {point.kl:.2f}"
 
 
-def choose_rate(task: Task, method: str, args: Args) -> float:
-    """The rate with the highest score - beta * KL."""
-    beta = min(args.betas)
-    points = {rate: task.run(method, beta, rate) for rate in args.learning_rates}
-    return max(points, key=lambda rate: points[rate].score - beta * points[rate].kl)
+def run_tuned(tuning: Task, tasks: list[Task], method: str, beta: float) -> list[Point]:
+    """Run each task with the rate that gives the highest score - beta * KL on the `tuning` task."""
+    points = {rate: tuning.run(method, beta, rate) for rate in tuning.args.learning_rates}
+    best = max(points, key=lambda rate: points[rate].score - beta * points[rate].kl)
+    return [task.run(method, beta, best) for task in tasks]
 
 
 def save_figure(results: dict[str, np.ndarray], path: Path) -> None:
@@ -177,12 +177,8 @@ def main(args: Args) -> None:
     if any(args.output_dir.glob("*")):
         sys.exit(f"error: {args.output_dir} is not empty: choose another --output_dir")
     tuning = Task(max(args.seeds) + 1, args)
-    rates = {method: choose_rate(tuning, method, args) for method in METHODS}
     tasks = [Task(seed, args) for seed in args.seeds]
-    results = {
-        method: np.array([[task.run(method, beta, rate) for task in tasks] for beta in args.betas])
-        for method, rate in rates.items()
-    }
+    results = {method: np.array([run_tuned(tuning, tasks, method, beta) for beta in args.betas]) for method in METHODS}
 
     save_figure(results, args.output_dir / "three_methods.png")
     print(f"\nMeans of the seeds. The SFT models score {mean(task.measure(task.start).score for task in tasks):.2f}.")
