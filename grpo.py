@@ -88,7 +88,7 @@ class Args:
     save_steps: int = 100  # Save the latest model every N steps, in step-N/. Only a run of `rlhf-run` can be resumed.
     eval_steps: int = 0  # Evaluate every N steps, as well as at the start and the end.
     eval_samples: int = 128  # Evaluate on at most this many rows. 0 turns evaluation off.
-    eval_group_size: int = 1  # Responses to sample for each of their prompts.
+    eval_group_size: int = 1  # Responses to sample for each held-out prompt.
 
     def check(self) -> None:
         require_positive(self, "num_ppo_epochs num_mini_batches batch_size response_length max_prompt_length")
@@ -381,7 +381,7 @@ class Models:
             samples = [sample | {"kl": x} for sample, x in zip(samples, kl.tolist())]
         if prefix != "objective":
             run.samples += samples
-            print(*(f"  {x['prompt'][-200:]!r} -> {x['response']!r}" for x in samples[:4]), sep="\n")
+            print(*(f"  {prefix}: {x['prompt'][-200:]!r} -> {x['response']!r}" for x in samples[:4]), sep="\n")
         names = {"score": "scores", "kl": "kl", "length": "response_length", "stopped": "stop_rate"}
         means = {name: np.mean([sample[key] for sample in samples]) for key, name in names.items() if key in samples[0]}
         return {f"{prefix}/{name}": x for name, x in means.items()}
@@ -844,7 +844,7 @@ def parse(flags: list[str]) -> Args:
         for name, value in (yaml.load(Path(config).read_bytes(), yaml.BaseLoader) if config else {}).items():
             words = {"true": [f"--{name}"], "false": [f"--no-{name}"], "null": [f"--{name}=None"]}
             stored += words.get(str(value).lower(), [f"--{name}", *map(os.path.expanduser, np.ravel(value))])
-    for unknown in read(args=stored + flags, return_unknown_args=True)[1]:
+    for unknown in reversed(read(args=stored + flags, return_unknown_args=True)[1]):  # name a typed flag first
         name = unknown.split("=")[0].removeprefix("--").removeprefix("no-").replace("-", "_")
         require(not re.fullmatch("|".join(RUNNER_FLAGS.split()), name), f"this script has no --{name}", NeedsRunner)
     return read(args=[*stored, *flags, "--config=None"])

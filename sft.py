@@ -573,7 +573,7 @@ def parse(flags: list[str]) -> Args:
         for name, value in (yaml.load(Path(config).read_bytes(), yaml.BaseLoader) if config else {}).items():
             words = {"true": [f"--{name}"], "false": [f"--no-{name}"], "null": [f"--{name}=None"]}
             stored += words.get(str(value).lower(), [f"--{name}", *map(os.path.expanduser, np.ravel(value))])
-    for unknown in read(args=stored + flags, return_unknown_args=True)[1]:
+    for unknown in reversed(read(args=stored + flags, return_unknown_args=True)[1]):  # name a typed flag first
         name = unknown.split("=")[0].removeprefix("--").removeprefix("no-").replace("-", "_")
         require(not re.fullmatch("|".join(RUNNER_FLAGS.split()), name), f"this script has no --{name}", NeedsRunner)
     return read(args=[*stored, *flags, "--config=None"])

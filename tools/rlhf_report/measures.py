@@ -8,7 +8,7 @@ from rlhf_report.stats import Mean, best_of_k, mean_over_prompts, win_rate
 
 # The table's figures, in its order. `extra/.*` and the like stand for any that a run has.
 SHOWN = ["scores", "accuracy", "loss", "perplexity", "margin", "longer_wins", "reward_model_score", "reward_fn/.*"]
-SHOWN += ["extra/.*", "unscored", "kl", "response_length", "stop_rate"]
+SHOWN += ["extra/.*", "unscored", "kl", "rlhf_reward", "response_length", "stop_rate"]
 IN_SAMPLES = {"scores": "score", "response_length": "length", "stop_rate": "stopped"}  # other names are the same
 Measure = tuple[Mean | None, Mean | None]  # at the start, and at the end of a finished run
 

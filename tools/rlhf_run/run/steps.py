@@ -74,7 +74,8 @@ class Run:
     def steps(self, total_steps: int, *optimizers: torch.optim.Optimizer) -> Iterator[int]:
         """The steps that remain, counted from 1."""
         self.begin(total_steps, optimizers)
-        say(f"At step {self.step}/{self.total_steps} in {self.folder}, on {DEVICE}, micro-batch {self.max_tokens}")
+        where = f"{WORLD} x {DEVICE.type}, with micro-batches of {self.max_tokens} tokens"
+        say(f"At step {self.step}/{self.total_steps} in {self.folder}, on {where}")
         self.logs.open(self.source, self.step, self.at_end)
         self.began = time.perf_counter() - self.state["elapsed"]
         if self.step == 0:
