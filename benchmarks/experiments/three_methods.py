@@ -166,7 +166,7 @@ def save_figure(results: dict[str, np.ndarray], path: Path) -> None:
     panel.plot(*limit.T, color="gray", linestyle="dashed", label="best possible")
     for (method, points), marker in zip(results.items(), "os^"):
         (line,) = panel.plot(*points.mean(1).T, label=method, marker=marker)
-        panel.scatter(*points.reshape(-1, 2).T, color=line.get_color(), marker=marker, s=14, alpha=0.45)
+        panel.scatter(points[..., 0], points[..., 1], color=line.get_color(), marker=marker, s=14, alpha=0.45)
     panel.set(xlabel="KL from the SFT model (nats per response)", ylabel="score on unseen prompts (of 6)")
     panel.grid(alpha=0.3)
     panel.legend(loc="lower right")

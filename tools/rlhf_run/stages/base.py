@@ -40,7 +40,7 @@ class Stage:
     def show(self, prefix: str) -> None:
         """After an evaluation, add what the method itself does not write."""
 
-    def show_responses(self, policy: LanguageModel, prompts: list[Sequence[int]]) -> None:
+    def show_responses(self, policy: LanguageModel, prompts: Sequence[Sequence[int]]) -> None:
         """Write and print a greedy response to each prompt."""
         samples, context = [], context_length(policy.lm.config, self.tokenizer)
         for prompt in map(list, prompts):
