@@ -56,7 +56,7 @@ class RLStage(Stage):
         limit, wanted = min(args.max_prompt_length or room, room), reward_fn.wanted if reward_fn else set()
         encode = partial(encode_prompt, tokenizer, lm.config, limit, wanted, args)
         data = self.data = on_main(load_data, encode, PROMPT_LAYOUT, args, splits)
-        say(f"First prompt: {tokenizer.hf.decode(list(data.rows[0].ids))}")
+        say(f"First prompt: {tokenizer.hf.decode(list(data.rows[0].ids))}⟦the response goes here⟧")
         if reward_fn:
             reward_fn.columns = {name for row in data.rows + data.held_out for name in row.columns}
 
@@ -65,7 +65,7 @@ class RLStage(Stage):
             fsdp.register_fsdp_forward_method(policy, method)
         self.rounds = Rounds(policy, args)
         longest = self.rounds.bytes_for(max(len(row.ids) for row in data.rows) + args.response_length)
-        say(f"There is memory to sample {max(1, self.rounds.room // longest)} responses to the longest prompt at once")
+        say(f"The memory for sampling holds {max(1, self.rounds.room // longest)} responses to the longest prompt")
 
     def join(self, run: Run) -> None:
         super().join(run)
